@@ -1,0 +1,1 @@
+"""The Lightning hooks, and what differs by precision and strategy."""

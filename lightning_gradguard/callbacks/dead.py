@@ -1,0 +1,195 @@
+"""Watches for parameters without a gradient, investigates them, and carries out the `on_dead` policy."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch import Tensor
+
+from lightning_gradguard import compat, policies
+from lightning_gradguard.callbacks.fit import Fit, Whole
+from lightning_gradguard.callbacks.repairs import Repairs
+from lightning_gradguard.callbacks.setups import Check
+from lightning_gradguard.detect.movement import find_copies, fingerprints
+from lightning_gradguard.detect.verdicts import MISSING, SYMPTOMS, ZERO
+from lightning_gradguard.findings import Finding
+from lightning_gradguard.report import text
+from lightning_gradguard.report.cases import Case
+from lightning_gradguard.report.console import say
+from lightning_gradguard.trace.dead import Circumstances
+from lightning_gradguard.trace.investigate import Diagnosis, investigate_dead, unexplained
+
+_DDP_STALLS = "DDP waits for a gradient of every parameter, and will raise on the next batch"
+_DDP_ADVICE = 'or train with strategy="ddp_find_unused_parameters_true"'
+
+
+class DeadWatch:
+    def __init__(self, fit: Fit, repairs: Repairs) -> None:
+        self._fit, self._setup, self._memory, self._repairs = fit, fit.setup, fit.memory, repairs
+        self._streaks = fit.memory.streaks
+        #: Compiled code is traced in a replay: run eagerly in a real step, it would round differently.
+        self.is_compiled = compat.is_compiled(fit.setup.model)
+        #: The once live parameters whose fingerprint is from the step before the recorded one.
+        self._printed: set[str] = set()
+        self._last: dict[str, int] = {}
+        self._prints = {} if self._setup.opaque else fingerprints(self._setup.parameters, self._setup.parameters)
+        if self._memory.copies is None:
+            self._memory.copies = find_copies(self._setup.parameters, self._prints)
+        # A policy may have been added since these were reported.
+        unhandled = [f for f in self._memory.journal.findings if f.severity == "warning" and f.action in (None, *policies.ENDING)]
+        self._streaks.restart(name for finding in unhandled for name in finding.parameters)
+
+    def check(self, check: Check, counts_for: int) -> None:
+        """Count the step, and investigate if it was recorded for that."""
+        if check.reading.all_live and not self._streaks and not self._memory.suspects and self._memory.checks > 1:
+            return
+        dead = {name: verdict for name, verdict in check.with_verdict(MISSING, ZERO).items() if name in self._setup.parameters}
+        checked = {name for name, tensor in zip(check.names, check.parameters, strict=True) if tensor.requires_grad}
+        due = self._streaks.update(checked, dead, counts_for)
+        self._last.update(dead)
+        if self._memory.suspects and checked.intersection(self._memory.suspects):
+            suspects, self._memory.suspects = [name for name in self._memory.suspects if name in dead], []
+            if suspects:
+                self._investigate(dead, suspects)
+        elif suspects := [name for name in due if name not in self._fit.given_up and not self._fit.is_ignored(name)]:
+            self._memory.suspects = suspects
+            self._printed = {name for name in dead if self._streaks.was_live(name)}
+            self._prints.update(fingerprints(self._setup.parameters, self._printed))
+
+    def rescue(self, loss: Tensor) -> bool:
+        """Explain a loss whose backward pass is about to fail, and save the step if the policy can.
+
+        Returns whether the step must then be dropped. Other ranks may not be here, so there is no collective.
+        """
+        cases = self._cases_of_failing_loss()
+        ending = self._act(cases, self._setup.ranks.first_to(f"loss/{self._setup.trainer.global_step}"))
+        replay = self._fit.replay(self._fit.steps.window[-1], None if self._setup.sharded else {}, at_backward=True)
+        if any(case.repair for case in cases) and not ending and not isinstance(replay, str):
+            self._setup.deliver(loss, replay.run().grads)
+            return False
+        if ending or any(case.repair for case in cases):
+            self._setup.deliver(loss, {})
+            return True
+        return False
+
+    def explain_crash(self) -> None:
+        for case in self._cases_of_failing_loss():
+            self._fit.publish(replace(case, repair=None, outcome=None), self._setup.ranks.rank)
+
+    def _cases_of_failing_loss(self) -> list[Case]:
+        names = [name for name, tensor in self._setup.parameters.items() if tensor.requires_grad]
+        cases = self._cases(dict.fromkeys(names, MISSING), None if self._setup.sharded else {}, at_backward=True)
+        warnings = [case for case in cases if case.finding.severity == "warning"]
+        consequence = "the loss has no gradient, so the backward pass will raise"
+        if not names:
+            self._fit.say_once(f"every parameter is frozen: {consequence}")
+        return warnings or [self._as_warning(case, consequence) for case in cases]
+
+    def explain_stall(self, check: Check) -> bool:
+        """Name what plain DDP is missing before it raises, and say whether the step can go on. No collective."""
+        missing = [name for name, tensor in self._setup.parameters.items() if tensor.requires_grad and tensor.grad is None]
+        verdicts = check.with_verdict(ZERO) | dict.fromkeys(missing, MISSING)
+        cases = [case for case in self._cases(verdicts, {}) if set(case.finding.parameters).intersection(missing)]
+        cases = [case if case.repair else self._as_warning(case, f"{_DDP_STALLS}: fix this, {_DDP_ADVICE}") for case in cases]
+        ending = self._act(cases, self._setup.ranks.first_to(f"stall/{self._setup.trainer.global_step}"))
+        if ending or (cases and all(case.repair for case in cases)):
+            self._setup.finish_reduction()
+            return True
+        return False
+
+    def close(self) -> None:
+        """Log the closing summary of the parameters that are still idle."""
+        known, streaks = self._memory.journal.mentioned(), self._streaks
+        late = [name for name in self._last if streaks.length(name) >= self._fit.options.patience and name not in known]
+        outside = [name for name in self._setup.untrained() - known if self._setup.parameters[name].requires_grad]
+        for names, why in ((late, "the fit ended before the guard had traced them"), (outside, "it is in no optimizer")):
+            names = [name for name in self._setup.parameters if name in set(names) and not self._fit.is_ignored(name)]
+            if names and not self._memory.poisoned:
+                diagnosis = unexplained(SYMPTOMS[self._last.get(names[0], MISSING)], names, why, is_note=True)
+                self._fit.publish(self._fit.placed(Case(diagnosis.finding, diagnosis.proof), None))
+        untrained = self._setup.untrained()
+        idle = [
+            finding.message
+            for finding in self._memory.journal.findings
+            if finding.severity == "note"
+            and any((name in streaks or name in untrained) and name not in self._fit.given_up for name in finding.parameters)
+        ]
+        if idle and self._setup.ranks.rank == 0:
+            say(text.summary(idle), logging.INFO)
+
+    def _investigate(self, dead: dict[str, int], suspects: list[str]) -> None:
+        self._streaks.back_off(suspects)
+        if self._memory.poisoned:
+            return
+        lasting = {name for name in dead if self._streaks.length(name) > self._fit.options.patience} | set(suspects)
+        by_rank = self._setup.ranks.gather(self._cases(dead, self._fit.gather_for_replay()))
+        cases = [case for case in _agreed(by_rank) if lasting.intersection(case.finding.parameters)]
+        for case in cases:
+            case.lasted = max(map(self._streaks.length, case.finding.parameters)) - 1
+        self._act([case for case in cases if case.finding.severity == "warning"], speaker=0)
+        for case in (case for case in cases if case.finding.severity == "note"):
+            fresh = lasting - self._memory.journal.mentioned()
+            if names := tuple(name for name in case.finding.parameters if name in fresh):
+                self._fit.publish(replace(case, finding=replace(case.finding, parameters=names)))
+            if case.proof.startswith(("tracing failed", "recording failed", "the step has more than")):
+                self._fit.say_once(f"parameters without a gradient could not be examined: {case.proof}")
+
+    def _cases(self, dead: Mapping[str, int], whole: Whole, at_backward: bool = False) -> list[Case]:
+        batch = self._fit.steps.window[-1]
+
+        def work() -> list[Case]:
+            replay = self._fit.replay(batch, whole, at_backward=at_backward)
+            if batch.recorder is None and isinstance(replay, str):
+                diagnosis = unexplained(SYMPTOMS[max(dead.values())], list(dead), f"not traced, since {replay}", True)
+                return [self._fit.placed(Case(diagnosis.finding, diagnosis.proof), batch)]
+            recorder = batch.recorder or replay.recorded()[0]  # type: ignore[union-attr]
+            diagnoses: list[Diagnosis] = investigate_dead(recorder.record, dead, self._circumstances(dead), replay)
+            cases = [self._fit.placed(Case.of(each, recorder.record, recorder.locator.modules), batch) for each in diagnoses]
+            return [self._repairs.planned(case, replay) for case in cases if case.finding.parameters]
+
+        return self._fit.contained(work, "missing", dead, is_note=True) if dead else []
+
+    def _circumstances(self, dead: Mapping[str, int]) -> Circumstances:
+        untrained, copies = self._setup.untrained(), self._memory.copies or {}
+        # An optimizer leaves a parameter without a gradient alone, whereas momentum and decay move one with zeros.
+        missing = [name for name in dead if dead[name] == MISSING and name in self._prints]
+        known = [name for name in missing if name in self._printed or not self._streaks.was_live(name)]
+        moved = [name for name, now in fingerprints(self._setup.parameters, known).items() if now != self._prints[name]]
+        excused = dict.fromkeys(moved, "something other than the optimizer updates it")
+        excused |= dict.fromkeys(untrained, "it is in no optimizer")
+        followers = {name: any(twin not in dead and twin not in untrained for twin in copies[name]) for name in dead if name in copies}
+        return Circumstances(untrained, excused, followers, self._streaks.was_live)
+
+    def _as_warning(self, case: Case, consequence: str) -> Case:
+        return replace(case, finding=replace(case.finding, severity="warning"), outcome=consequence)
+
+    def _act(self, cases: list[Case], speaker: int) -> bool:
+        """Publish the warnings and carry out their policies. Returns whether the fit is ending."""
+        findings: list[Finding] = []
+        for case in cases:
+            policy = self._fit.options.on_dead.strongest(case.finding.parameters)
+            action = case.repair.action if case.repair else policy if policy in policies.ENDING else None
+            rank = speaker if self._setup.ranks.rank != speaker and speaker else case.finding.rank
+            findings.append(self._fit.publish(replace(case, finding=replace(case.finding, action=action, rank=rank)), speaker))
+            if case.repair:
+                self._repairs.adopt(case.repair)
+                self._streaks.restart(case.finding.parameters)
+            else:
+                self._fit.given_up.update(case.finding.parameters)
+        for ending in reversed(policies.ENDING):
+            if ended := [finding for finding in findings if finding.action == ending]:
+                self._fit.end(ending, ended)
+                return True
+        return False
+
+
+def _agreed(by_rank: list[list[Case]]) -> list[Case]:
+    """Each parameter's case from the lowest rank that has one. A witness counts before a parameter that went unused."""
+    cases = [case for cases in by_rank for case in cases]
+    cases.sort(key=lambda case: case.finding.severity != "warning")
+    agreed, taken = [], set[str]()
+    for case in cases:
+        if names := tuple(name for name in case.finding.parameters if name not in taken):
+            agreed.append(replace(case, finding=replace(case.finding, parameters=names)))
+            taken.update(names)
+    return agreed

@@ -1,0 +1,194 @@
+"""Watches for NaN and inf in the gradients, finds their source, and carries out the `on_nonfinite` policy."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lightning_gradguard import policies
+from lightning_gradguard.callbacks.fit import Fit, Whole
+from lightning_gradguard.callbacks.overflow import Overflows
+from lightning_gradguard.callbacks.repairs import Repairs
+from lightning_gradguard.callbacks.setups import Check
+from lightning_gradguard.callbacks.steps import Batch, Tee
+from lightning_gradguard.detect.verdicts import NONFINITE, read
+from lightning_gradguard.findings import Cause, Finding, Kind
+from lightning_gradguard.nested import named_tensors
+from lightning_gradguard.repair.ledger import Repair
+from lightning_gradguard.repair.patcher import SAFE
+from lightning_gradguard.report import text
+from lightning_gradguard.report.cases import Case
+from lightning_gradguard.trace.investigate import investigate_nonfinite, unexplained
+from lightning_gradguard.trace.replay import Replay
+
+# This many bad steps without a new cause are all investigated, and after that only every power of two.
+_EAGER_EVENTS = 8
+# Without replay, this many steps after an unexplained fault are recorded in case it comes again.
+_STEPS_ON_ALERT = 25
+_SKIPPED = "skipped: this step changes no weight, optimizer state or buffer"
+
+
+class NonFiniteWatch:
+    def __init__(self, fit: Fit, repairs: Repairs) -> None:
+        self._fit, self._setup, self._memory, self._repairs = fit, fit.setup, fit.memory, repairs
+        self._overflows = Overflows(fit)
+        self._events = self._alert = 0
+        self._findings: list[Finding] = []
+
+    @property
+    def wants_record(self) -> bool:
+        return self._alert > 0 or self._overflows.wants_record
+
+    def all_finite(self) -> None:
+        self._memory.skips_in_a_row = 0
+        self._alert = max(self._alert - 1, 0)
+        self._overflows.all_finite()
+        if self._memory.poisoned:
+            self._memory.poisoned = self._setup.has_spoilt_weights()
+
+    def handle(self, check: Check) -> None:
+        """Deal with a step that has a non-finite gradient. Every rank is here."""
+        policy, spoilt = self._fit.options.on_nonfinite, list(check.with_verdict(NONFINITE))
+        scale = self._overflows.scale_for_replay(spoilt)
+        if scale is None:
+            return
+        reported = [name for name in spoilt if not self._fit.is_ignored(name)]
+        self._events += 1
+        cases: list[Case] = []
+        whole: Whole = None
+        is_due = self._events <= _EAGER_EVENTS or self._events.bit_count() == 1 or self._alert > 0
+        if reported and is_due and not (self._memory.poisoned and self._setup.has_spoilt_weights()):
+            whole = self._fit.gather_for_replay()
+            own = self._fit.contained(lambda: self._cases(check, reported, whole, scale), "nonfinite", reported, False)
+            cases = self._agreed(self._setup.ranks.gather(own), reported)
+            if not cases:
+                return
+
+        is_redone = policy == SAFE and self._redone(check, cases, whole)
+        action = SAFE if is_redone else None if policy == "warn" else policy if policy in policies.ENDING else "skip"
+        known = len(self._memory.journal.findings)
+        if cases:
+            self._findings = [self._fit.publish(self._with_action(case, action)) for case in cases]
+        if is_redone or len(self._memory.journal.findings) > known:
+            self._events = 0
+        if policy == "warn":
+            self._memory.poisoned = self._setup.scaler is None
+        elif not is_redone:
+            self._skip(check)
+            if policy in policies.ENDING and reported:
+                self._fit.end(policy, self._findings)
+
+    def _skip(self, check: Check) -> None:
+        if self._setup.opaque == "DeepSpeed":
+            return
+        self._setup.drop_gradients(check)
+        if self._fit.steps.buffers is not None:
+            self._fit.steps.buffers.restore()
+        self._memory.skipped_steps += 1
+        self._memory.skips_in_a_row += 1
+        if self._memory.skips_in_a_row >= self._fit.options.max_skips and self._fit.options.on_nonfinite not in policies.ENDING:
+            headline = f"GradGuard skipped {self._memory.skips_in_a_row} steps in a row, which is `max_skips`. The cause:"
+            self._fit.end("raise", self._findings, headline)
+
+    def _with_action(self, case: Case, action: str | None) -> Case:
+        outcome = _SKIPPED if action == "skip" else None
+        if action == SAFE:
+            outcome = "repaired: unused elements now add exactly zero to the gradient here, and this step was redone"
+        return replace(case, finding=replace(case.finding, action=action), outcome=outcome)
+
+    def _cases(self, check: Check, names: list[str], whole: Whole, scale: float) -> list[Case]:
+        """This rank's own causes: none if its batches give finite gradients."""
+        cases = []
+        for batch in self._fit.steps.window:
+            replay = self._fit.replay(batch, whole, scale)
+            if isinstance(replay, Replay):
+                recorder, outcome = replay.recorded(nonfinite=True)
+                # Clipping may have spread one NaN over every gradient, so the replay knows better which are affected.
+                spoilt = outcome.spoilt(check.names)
+            elif batch.recorder is not None and batch.recorder.finds_nonfinite:
+                recorder, spoilt = batch.recorder, names
+            else:
+                continue
+            for diagnosis in investigate_nonfinite(recorder.record, spoilt, replay) if spoilt else ():
+                cases.append(self._fit.placed(Case.of(diagnosis, recorder.record, {}), batch))
+        cases = [case for case in cases if case.finding.parameters]
+        if isinstance(replay, str) and not any(case.finding.cause for case in cases):
+            return self._without_tracing(names, replay)
+        return cases
+
+    def _without_tracing(self, names: list[str], why: str) -> list[Case]:
+        for batch, kind, holder, tensor in self._given():
+            if tensor.is_floating_point() and read([tensor.detach()]).verdicts == [NONFINITE]:
+                cause = Cause(kind, None, None, None, None, (), f"{holder} held NaN or inf before the step used it")
+                return [self._fit.placed(Case(Finding("nonfinite", "warning", tuple(names), cause=cause, certainty="suspected"), why), batch)]
+        return [self._unexplained(names, f"the batch and the weights are finite, and {why}")]
+
+    def _given(self) -> Iterator[tuple[Batch, Kind, str, Tensor]]:
+        window = self._fit.steps.window
+        for name, tensor in self._setup.parameters.items():
+            yield window[-1], "nonfinite_parameter", f"the parameter `{name}`", tensor
+        for batch in window:
+            data = [item[0] for item in batch.args[0].taken] if isinstance(batch.args[0], Tee) else batch.args[:1]
+            for name, tensor in (entry for part in data for entry in named_tensors(part, "batch")):
+                yield batch, "nonfinite_input", f"`{name}`", tensor
+
+    def _unexplained(self, names: list[str], why: str) -> Case:
+        diagnosis = unexplained("nonfinite", names, why)
+        return self._fit.placed(Case(diagnosis.finding, diagnosis.proof), self._fit.steps.window[-1])
+
+    def _agreed(self, by_rank: list[tuple[Case, ...] | list[Case]], names: list[str]) -> list[Case]:
+        cases = [case for cases in by_rank for case in cases]
+        explained = [case for case in cases if case.finding.cause is not None]
+        if not explained and not self._fit.options.replay and self._events == 1:
+            self._alert = _STEPS_ON_ALERT
+        elif explained:
+            self._alert = 0
+        if cases or self._overflows.is_in_doubt:
+            return explained or cases[:1]
+        case = self._unexplained(names, "a replay of the step did not reproduce it")
+        return [replace(case, finding=replace(case.finding, rank=0))]
+
+    def _redone(self, check: Check, cases: list[Case], whole: Whole) -> bool:
+        """Compute the step's gradients again with a safe backward pass at the leaking sites, if that cures them."""
+        if not cases or not all(case.plan.sites for case in cases) or not self._fit.steps.window_is_whole:
+            return False
+        for case in cases:
+            assert case.finding.cause is not None
+            where = text.short_location(case.finding.cause)
+            case.repair = Repair(SAFE, list(case.finding.parameters), [], case.plan.sites, where, verified=True)
+        repairs = [case.repair for case in cases if case.repair is not None]
+        try:
+            grads = self._true_gradients(check, repairs, whole)
+        except Exception:
+            grads = None
+        is_redone = not self._setup.ranks.highest([grads is None])[0]
+        if grads is not None and is_redone:
+            self._setup.set_gradients(check, grads)
+        # Without replay this step is lost, but the later ones need not be.
+        if is_redone or not self._fit.options.replay:
+            for repair in repairs:
+                self._repairs.adopt(repair)
+        if not is_redone:
+            for case in cases:
+                case.repair = None
+        return is_redone
+
+    def _true_gradients(self, check: Check, repairs: list[Repair], whole: Whole) -> dict[str, Tensor | None] | None:
+        totals: dict[str, Tensor | None] = {}
+        for batch in self._fit.steps.window:
+            replay = self._fit.replay(batch, whole)
+            if isinstance(replay, str):
+                return None
+            outcome = replay.run(lambda: self._fit.with_repairs(*repairs))
+            if outcome.spoilt(check.names) or not all(map(_same_loss, outcome.losses[-1:], batch.losses[-1:])):
+                return None
+            for name in set(check.names).intersection(outcome.grads):
+                parts = [grad for grad in (totals.get(name), outcome.grads[name]) if grad is not None]
+                totals[name] = sum(parts[1:], parts[0]) if parts else None
+        return totals
+
+
+def _same_loss(replayed: Tensor, real: Tensor) -> bool:
+    """A replay that computes another loss gives the gradient of another step. The margin is for compiled kernels."""
+    return bool(torch.isclose(replayed.float(), real.float(), rtol=1e-2, atol=1e-6).all())

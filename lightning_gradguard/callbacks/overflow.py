@@ -1,0 +1,70 @@
+"""Tells the overflow with which a GradScaler finds its scale from a NaN that no scale cures."""
+
+import torch
+
+from lightning_gradguard.callbacks.fit import Fit
+from lightning_gradguard.trace.nonfinite import explain_nonfinite
+
+# A healthy scale hovers within a few halvings of the highest that has worked.
+_SUSPICIOUS_FALL = 16
+_TEST_SCALE = 2.0**-6
+
+
+class Overflows:
+    """A healthy model overflows too and must not be replayed, so a replay needs a sign that this is something else."""
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit, self._setup = fit, fit.setup
+        self._in_a_row = 0
+        self._good_steps = 0
+        self._best_scale = 0.0
+        self._is_fault = False
+        #: Whether the last step may be mere overflow, so that a replay which is finite at a small scale clears it.
+        self.is_in_doubt = False
+
+    @property
+    def wants_record(self) -> bool:
+        return self._in_a_row in (2, 4, 8) and not self._is_fault
+
+    def all_finite(self) -> None:
+        self._in_a_row, self._is_fault = 0, False
+        self._good_steps += 1
+
+    def scale_for_replay(self, names: list[str]) -> float | None:
+        """The loss scale at which to look for the fault, or None to leave the step to the scaler. A collective."""
+        setup, self.is_in_doubt = self._setup, False
+        if setup.opaque == "DeepSpeed" and "16" in str(setup.trainer.precision) and "bf" not in str(setup.trainer.precision):
+            scales_itself = True
+        elif setup.scaler is None:
+            return 1.0
+        else:
+            scales_itself = False
+        scale = setup.scale
+        # Reading the scale is a host transfer, so the highest good one is taken from the overflow that ends its run.
+        if self._good_steps and not self._in_a_row:
+            self._best_scale = max(self._best_scale, scale)
+        self._in_a_row += 1
+        losses = [loss for batch in self._fit.steps.window for loss in batch.losses]
+        is_certain = not all(loss.isfinite().all() for loss in losses) or self._record_shows_fault(names)
+        if setup.ranks.highest([is_certain])[0] or self._is_fault:
+            self._is_fault = True
+            return min(scale, 1.0)
+        if scales_itself or (scale > 1 and scale * _SUSPICIOUS_FALL > self._best_scale):
+            return None
+        self._best_scale, self.is_in_doubt = scale, True
+        return min(scale, 1.0) * _TEST_SCALE if self._fit.options.replay or scale <= 1 else None
+
+    def _record_shows_fault(self, names: list[str]) -> bool:
+        """Whether a NaN came from a zero gradient, or from an operation in float32, which a scale cannot overflow."""
+        recorder = self._fit.steps.window[-1].recorder
+        if recorder is None or not recorder.finds_nonfinite or recorder.record.failure:
+            return False
+        try:
+            found = explain_nonfinite(recorder.record, names)
+        except Exception:
+            return False
+        return any(
+            spoilt.leaks
+            or all(value.dtype != torch.float16 for call in spoilt.calls for value in (*call.outputs, *(e.value for e in call.inputs)))
+            for spoilt in found
+        )

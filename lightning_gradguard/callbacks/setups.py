@@ -1,0 +1,198 @@
+"""What differs by precision and strategy: where the gradients are, and what may be done to them."""
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_gradguard import compat
+from lightning_gradguard.callbacks.ranks import Ranks
+from lightning_gradguard.detect.verdicts import LIVE, NONFINITE, Reading, read
+
+# A replay of a sharded model gathers it on every rank.
+_MAX_GATHERED_ELEMENTS = 500_000_000
+
+
+@dataclass
+class Check:
+    """The verdicts on one optimizer's gradients, the same on every rank. The norms are this rank's own."""
+
+    optimizer: Optimizer
+    names: list[str]
+    parameters: list[Tensor]
+    reading: Reading
+
+    def with_verdict(self, *wanted: int) -> dict[str, int]:
+        """The parameters that are being trained and have one of these verdicts."""
+        found = [index for index, verdict in enumerate(self.reading.verdicts) if verdict in wanted]
+        return {self.names[i]: self.reading.verdicts[i] for i in found if self.parameters[i].requires_grad}
+
+
+class Setup:
+    """The model and Trainer of one fit."""
+
+    def __init__(self, trainer: Any, model: Any) -> None:
+        self.trainer, self.model, self.ranks = trainer, model, Ranks(trainer.strategy)
+        kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+        flat = any(type(module).__name__ == "FullyShardedDataParallel" for module in trainer.strategy.model.modules())
+        #: The library that keeps flattened parameters and gradients of its own, so that they can only be read.
+        self.opaque = "DeepSpeed" if "DeepSpeedStrategy" in kinds else "FSDP1" if flat else None
+        self.sharded = self.opaque == "FSDP1" or any(map(compat.is_sharded, model.parameters()))
+        self.ddp = trainer.strategy.model if isinstance(trainer.strategy.model, DistributedDataParallel) else None
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self.scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
+        self.parameters: dict[str, Tensor] = {}
+        self._held: dict[int, tuple[list[int], list[str], list[Tensor]]] = {}
+        self._name_parameters()
+
+    def _name_parameters(self) -> None:
+        self.parameters = {compat.plain_name(name): tensor for name, tensor in self.model.named_parameters()}
+
+    def held_by(self, optimizer: Optimizer) -> tuple[list[str], list[Tensor]]:
+        """The names and the parameters of an optimizer, which may be given more while it runs."""
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        held = self._held.get(id(optimizer))
+        if held is None or held[0] != sizes:
+            self._name_parameters()
+            own = {id(tensor): tensor for group in optimizer.param_groups for tensor in group["params"]}
+            named = {name: tensor for name, tensor in self.parameters.items() if own.pop(id(tensor), None) is not None}
+            named |= {f"<optimizer parameter {index}>": tensor for index, tensor in enumerate(own.values())}
+            if self.opaque == "DeepSpeed":
+                named = dict(self.parameters)
+            # FSDP1 leaves an empty slice for what another rank holds, and every rank must vote on the same list.
+            named = {name: tensor for name, tensor in named.items() if self.opaque or _has_elements(tensor)}
+            held = self._held[id(optimizer)] = (sizes, list(named), list(named.values()))
+        return held[1], held[2]
+
+    def check(self, optimizer: Optimizer, vote: bool = True) -> Check | None:
+        """Read the gradients, with at most one collective. None when there are none to read."""
+        names, parameters = self.held_by(optimizer)
+        if self.opaque == "DeepSpeed":
+            if not self.trainer.strategy.model.is_gradient_accumulation_boundary():
+                return None
+            reading = _read_deepspeed(parameters)
+        else:
+            reading = read([parameter.grad for parameter in parameters])
+        if vote and self.ranks.size > 1:
+            verdicts = self.ranks.highest(reading.verdicts)
+            reading = Reading(verdicts, reading.norms, verdicts.count(LIVE) == len(verdicts))
+        return Check(optimizer, names, parameters, reading)
+
+    def untrained(self) -> set[str]:
+        """The parameters that are frozen or in no optimizer."""
+        held = {name for optimizer in self.trainer.optimizers for name in self.held_by(optimizer)[0]}
+        # While one of several optimizers is toggled on, the others' parameters only look frozen.
+        toggled = self.model._param_requires_grad_state
+        return {name for name, p in self.parameters.items() if name not in held or not toggled.get(p, p.requires_grad)}
+
+    def has_spoilt_weights(self) -> bool:
+        spoilt = NONFINITE in read([parameter.detach() for parameter in self.parameters.values() if _has_elements(parameter)]).verdicts
+        return bool(self.ranks.highest([spoilt])[0])
+
+    @property
+    def scale(self) -> float:
+        return float(self.scaler.get_scale()) if self.scaler else 1.0
+
+    def scale_left_in(self, optimizer: Optimizer) -> float:
+        """The factor that the gradients still hold: a fused optimizer unscales them itself."""
+        return 1.0 if self.scaler is None or compat.was_unscaled(self.scaler, optimizer) else self.scale
+
+    def gathered(self) -> Mapping[int, Tensor] | None:
+        """The whole value of each sharded parameter, or None if that is too much. Every rank must call it."""
+        sharded: list[Any] = [tensor for tensor in self.parameters.values() if compat.is_sharded(tensor)]
+        if sum(tensor.numel() for tensor in sharded) > _MAX_GATHERED_ELEMENTS:
+            return None
+        return {id(tensor): tensor.detach().full_tensor() for tensor in sharded}
+
+    def drop_gradients(self, check: Check) -> None:
+        """Make the coming optimizer step do nothing. Zeros would still move the weights and the momentum."""
+        if self.scaler is not None and not compat.was_unscaled(self.scaler, check.optimizer):
+            self.scaler.unscale_(check.optimizer)
+        for parameter in check.parameters:
+            parameter.grad = None
+        model = self.model
+        if model.automatic_optimization and "configure_gradient_clipping" not in vars(model):
+            # Clipping by value raises when no parameter has a gradient.
+            model.configure_gradient_clipping = _ClipNothingOnce(model)
+
+    def set_gradients(self, check: Check, grads: Mapping[str, Tensor | None]) -> None:
+        """Replace the gradients by this rank's `grads`, computed at the scaler's scale. Every rank must call it."""
+        factor = self.scale_left_in(check.optimizer) / self.scale / self.ranks.size
+        for name, parameter, verdict in zip(check.names, check.parameters, check.reading.verdicts, strict=True):
+            grad = grads.get(name)
+            if parameter.grad is None or name not in grads:
+                continue
+            grad = self.ranks.total(_zeros_like(parameter) if grad is None else grad) * factor
+            if compat.is_sharded(parameter):
+                shard: Any = parameter
+                grad = importlib.import_module("torch.distributed.tensor").distribute_tensor(grad, shard.device_mesh, shard.placements)
+            # DDP's buckets may be the very memory of the gradient.
+            parameter.grad = grad if grad.is_sparse else parameter.grad.copy_(grad)
+        if self.scaler is not None and compat.was_unscaled(self.scaler, check.optimizer):
+            compat.forget_overflow(self.scaler, check.optimizer)
+
+    def is_stalled(self) -> bool:
+        """Whether plain DDP has missed a gradient on this rank, and will raise on the next batch."""
+        ddp = self.ddp
+        if ddp is None or ddp.find_unused_parameters or ddp.static_graph:
+            return False
+        return compat.reduction_is_unfinished(ddp)
+
+    def finish_reduction(self) -> None:
+        """Hand DDP zeros for the gradients that it still waits for."""
+        missing = [tensor for tensor in self.parameters.values() if tensor.requires_grad and tensor.grad is None]
+        with torch.enable_grad():
+            torch.autograd.backward(missing, [torch.zeros_like(tensor) for tensor in missing])
+
+    def deliver(self, loss: Tensor, grads: Mapping[str, Tensor | None]) -> None:
+        """Make the backward pass of `loss`, which is about to fail, hand these gradients to the parameters."""
+        trained = {name: tensor for name, tensor in self.parameters.items() if tensor.requires_grad}
+        if self.ddp is None and any(grad is not None for grad in grads.values()):
+            trained = {name: tensor for name, tensor in trained.items() if grads.get(name) is not None}
+        with torch.enable_grad(), compat.without_modes():
+            loss.detach_().add_(compat.raw_apply(_Delivery, loss, [grads.get(name) for name in trained], *trained.values()))
+        if self.ddp is not None and self.ddp.require_backward_grad_sync and self.model.automatic_optimization:
+            self.ddp.reducer.prepare_for_backward([loss])
+
+    def clean_up(self) -> None:
+        if isinstance(vars(self.model).get("configure_gradient_clipping"), _ClipNothingOnce):
+            del self.model.configure_gradient_clipping
+
+
+class _ClipNothingOnce:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        del self._model.configure_gradient_clipping
+
+
+class _Delivery(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, grads: list[Tensor | None], *parameters: Tensor) -> Tensor:
+        ctx.grads = [torch.zeros_like(p) if grad is None else grad for grad, p in zip(grads, parameters, strict=True)]
+        return torch.zeros_like(loss)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.grads
+
+
+def _has_elements(tensor: Tensor) -> bool:
+    return nn.parameter.is_lazy(tensor) or tensor.numel() > 0
+
+
+def _zeros_like(parameter: Tensor) -> Tensor:
+    return torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+
+
+def _read_deepspeed(parameters: list[Tensor]) -> Reading:
+    """One at a time, since each gradient is assembled from all ranks."""
+    full_grad = importlib.import_module("deepspeed.utils").safe_get_full_grad
+    readings = [read([full_grad(parameter) if parameter.requires_grad else None]) for parameter in parameters]
+    return Reading([r.verdicts[0] for r in readings], [r.norms[0] for r in readings], all(r.all_live for r in readings))

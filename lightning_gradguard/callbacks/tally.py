@@ -1,0 +1,69 @@
+"""Adds the checks of one fit up by module, for the log and for the picture."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lightning_gradguard.callbacks.setups import Check, Setup
+from lightning_gradguard.detect.verdicts import MISSING, NONFINITE
+from lightning_gradguard.metrics import GradientHealth, count_into
+from lightning_gradguard.report.history import History, bands_of, module_of
+
+
+class Tally:
+    def __init__(self, setup: Setup, max_modules: int, earlier: History | None) -> None:
+        self.setup = setup
+        modules, step = list(dict.fromkeys(map(module_of, setup.parameters))), setup.trainer.global_step
+        continues = earlier is not None and earlier.modules == modules and step > earlier.last_step
+        self.history = earlier if earlier is not None and continues else History(modules, step)
+        #: Whether a step has been added since the values were last reset.
+        self.is_fresh = False
+        self._bands = bands_of(modules, max_modules)
+        self._row_of = {module: row for row, module in enumerate(modules)}
+        self._rows: dict[int, tuple[list[str], NDArray[np.intp]]] = {}
+        # The verdicts are agreed between the ranks already, so there is nothing to sync.
+        self._health = GradientHealth(sync_on_compute=False)
+        self._counts = np.zeros(4, np.int64)
+        # One more row collects the optimizer's parameters that are not the model's.
+        self._squares = np.zeros(len(modules) + 1)
+        self._trained = np.zeros(len(modules) + 1, bool)
+
+    def add(self, check: Check) -> None:
+        rows, verdicts = self._rows_of(check), np.array(check.reading.verdicts, np.intp)
+        with np.errstate(over="ignore"):
+            squares = np.square(np.array(check.reading.norms) / self.setup.scale_left_in(check.optimizer))
+        if self.setup.sharded:
+            local = torch.tensor(np.where(verdicts == NONFINITE, 0, squares), device=self.setup.trainer.strategy.root_device)
+            squares = np.where(verdicts == NONFINITE, np.nan, self.setup.ranks.total(local).cpu().numpy())
+        if MISSING in check.reading.verdicts:
+            trained = np.array([parameter.requires_grad for parameter in check.parameters])
+            rows, verdicts, squares = rows[trained], verdicts[trained], squares[trained]
+        self._counts += np.bincount(verdicts, minlength=4)
+        by_module = np.full(len(self._squares), -1)
+        np.maximum.at(by_module, rows, verdicts)
+        seen = np.flatnonzero(by_module >= 0)
+        self._squares[seen], self._trained[seen] = np.bincount(rows, squares, len(self._squares))[seen], True
+        seen = seen[seen < len(self._row_of)]
+        self.history.add(self.setup.trainer.global_step, seen, by_module[seen], np.sqrt(self._squares[seen]))
+        self.is_fresh = True
+
+    def values(self, reset: bool) -> dict[str, float]:
+        """The shares since the last reset, and the latest norms."""
+        count_into(self._health, self._counts.tolist())
+        self._counts[:] = 0
+        values = {name: float(share) for name, share in self._health.compute().items()}
+        if reset:
+            self._health.reset()
+            self.is_fresh = False
+        values["norm"] = float(np.sqrt(self._squares.sum()))
+        for label, band in self._bands.items():
+            if self._trained[band].any():
+                values[f"norm/{label}"] = float(np.sqrt(self._squares[band].sum()))
+        return values
+
+    def _rows_of(self, check: Check) -> NDArray[np.intp]:
+        names, rows = self._rows.get(id(check.optimizer), (None, None))
+        if names is not check.names or rows is None:
+            rows = np.array([self._row_of.get(module_of(name), len(self._row_of)) for name in check.names], np.intp)
+            self._rows[id(check.optimizer)] = (check.names, rows)
+        return rows

@@ -1,0 +1,126 @@
+"""The `DiscretizationWarmup` callback."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_gradguard import compat, policies
+from lightning_gradguard.callbacks.base import Callback
+from lightning_gradguard.callbacks.memory import STATE_VERSION, check_version
+from lightning_gradguard.nn import Discretizer
+from lightning_gradguard.repair.quantizers import Switch, switch_of
+from lightning_gradguard.report.console import say
+
+
+class DiscretizationWarmup(Callback):
+    """Keep discretization soft in training until a given point, and straight-through afterwards.
+
+    It acts on `lightning_gradguard.nn` layers, and turns off the fake quantizers of `torch.ao`, torchao and brevitas
+    while their observers go on. Those are off only during a training batch, so validation and checkpoints always
+    see the quantized model. The mode follows from the Trainer's position.
+
+    Args:
+        until_epoch: The first epoch that is no longer soft.
+        until_step: The first optimizer step (`global_step`) that is no longer soft. Give this or `until_epoch`.
+        modules: A glob or globs on module names. Only the layers that match, or are inside a match, are touched.
+
+    Example:
+        >>> warmup = DiscretizationWarmup(until_epoch=3, modules="encoder.*")
+    """
+
+    def __init__(
+        self, *, until_epoch: int | None = None, until_step: int | None = None, modules: str | Sequence[str] | None = None
+    ) -> None:
+        self._until = policies.Warmup(until_epoch=until_epoch, until_step=until_step)
+        self._globs = None if modules is None else policies.globs("modules", modules)
+        self._layers: list[Discretizer] = []
+        self._switches: list[Switch] = []
+        self._turned_off: list[Switch] = []
+        self._is_over = False
+        self._model: int | None = None
+
+    @property
+    @override
+    def state_key(self) -> str:
+        return "DiscretizationWarmup" if self._globs is None else f"DiscretizationWarmup{list(self._globs)}"
+
+    @override
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._is_over, self._model = self._is_over and self._model in (None, id(pl_module)), id(pl_module)
+
+    @override
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        modules = {compat.plain_name(name): module for name, module in pl_module.named_modules()}
+        patterns = ("*",) if self._globs is None else [glob + inside for glob in self._globs for inside in ("", ".*")]
+        chosen = [module for name, module in modules.items() if policies.matches(name, patterns)]
+        self._layers = [module for module in chosen if isinstance(module, Discretizer)]
+        self._switches = [switch for switch in map(switch_of, chosen) if switch is not None]
+        problems = [f"the glob {glob!r} in `modules` matches no module" for glob in policies.unmatched(self._globs or (), modules)]
+        if not self._layers and not self._switches:
+            problems.append(
+                "there is no lightning_gradguard.nn layer and no fake quantizer to act on. "
+                "For discretization written inline, use GradGuard(on_dead=Warmup(...))"
+            )
+        for problem in problems if trainer.is_global_zero else ():
+            say(f"DiscretizationWarmup: {problem}")
+        self._set_layers("straight_through" if self._is_over else "soft")
+
+    @override
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._is_over:
+            return
+        if policies.is_over(self._until, trainer.current_epoch, trainer.global_step):
+            self._is_over = True
+            self._set_layers("straight_through")
+            if trainer.is_global_zero and (self._layers or self._switches):
+                end = policies.end_of(self._until.until_epoch, self._until.until_step)
+                say(f"DiscretizationWarmup: discretization is on from {end}", logging.INFO)
+            return
+        self._turned_off += [switch for switch in self._switches if switch.is_on()]
+        for switch in self._turned_off:
+            switch.turn(False)
+
+    @override
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._turn_on()
+
+    @override
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        # A batch that the module's own hook cancels never ends.
+        self._turn_on()
+
+    @override
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._let_go()
+
+    @override
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._let_go()
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, "is_over": self._is_over}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version("DiscretizationWarmup", state_dict)
+        self._is_over = state_dict["is_over"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_layers": [], "_switches": [], "_turned_off": [], "_model": None}
+
+    def _set_layers(self, mode: str) -> None:
+        for layer in self._layers:
+            layer.mode = mode
+
+    def _turn_on(self) -> None:
+        while self._turned_off:
+            self._turned_off.pop().turn(True)
+
+    def _let_go(self) -> None:
+        self._turn_on()
+        self._set_layers("straight_through")
+        self._layers, self._switches = [], []

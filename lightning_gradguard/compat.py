@@ -1,0 +1,162 @@
+"""Every use of a private part of torch, so that a new release can break only this file."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_torch: Any = torch
+
+MODULE_CALL = nn.Module._call_impl.__code__
+# `Function.apply` ends in `super().apply`, so a method on this class also catches `fn = MyFunction.apply`.
+FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+NON_REENTRANT_CHECKPOINT = (torch.utils.checkpoint, "_checkpoint_without_reentrant_generator")
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
+
+
+def plain_name(name: str) -> str:
+    """A qualified name without the parts that compile, FSDP and checkpoint wrappers add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def fused_norms(tensors: Sequence[Tensor]) -> Tensor:
+    """The L2 norms of dense tensors on one device."""
+    return torch.stack(_torch._foreach_norm(tensors))
+
+
+def fused_copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    _torch._foreach_copy_(targets, sources)
+
+
+def version(tensor: Tensor) -> int:
+    """A count that rises with each in-place edit. Inference tensors have none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def memory_owner(tensor: Tensor) -> object:
+    """An object that all tensors over the same memory have in common."""
+    if type(tensor) in (Tensor, nn.Parameter) and _torch._C._has_storage(tensor) and tensor.device.type != "lazy":
+        return tensor.untyped_storage()
+    return tensor if tensor._base is None else tensor._base
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The stored elements, without the copy that coalescing makes."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    return cast(Tensor, cast(Any, tensor)._local_tensor) if is_sharded(tensor) else tensor
+
+
+def is_pointwise(op: str) -> bool:
+    packet = getattr(torch.ops.aten, op, None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet is not None else []
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
+def active_modes() -> list[TorchFunctionMode]:
+    """The function modes of this thread, the one that sees a call first at the end."""
+    return cast(list[TorchFunctionMode], _torch.overrides._get_current_function_mode_stack())
+
+
+def without_top_mode() -> AbstractContextManager[Any]:
+    return cast(AbstractContextManager[Any], _torch.overrides._pop_mode_temporarily())
+
+
+def without_modes() -> AbstractContextManager[Any]:
+    return cast(AbstractContextManager[Any], _torch._C.DisableTorchFunction())
+
+
+def in_function_transform() -> bool:
+    """Whether `vmap`, `grad` or another `torch.func` transform is running."""
+    return bool(_torch._C._are_functorch_transforms_active())
+
+
+def raw_apply(function: type, *args: Any, **kwargs: Any) -> Any:
+    return _torch._C._FunctionBase.__dict__["apply"](function, *args, **kwargs)
+
+
+def never_compiled(function: _F) -> _F:
+    """Like `torch.compiler.disable`, without importing the compiler until the first call."""
+    return cast(_F, _torch._disable_dynamo(function))
+
+
+def is_compiled(model: nn.Module) -> bool:
+    if getattr(model, "_compiler_ctx", None) is not None:
+        return True
+    return any(
+        module._compiled_call_impl is not None
+        or "_orig_mod" in module._modules
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+        for module in model.modules()
+    )
+
+
+def eager() -> AbstractContextManager[Any]:
+    """Run compiled code as plain Python, without causing a recompile afterwards."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+class _NoCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError(f"the step calls the collective `{func.__name__}`, which one rank cannot repeat alone")
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def collectives_refused() -> Iterator[None]:
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    with cast(Any, _NoCollectives)() if distributed else nullcontext():
+        yield
+
+
+def default_store() -> Any:
+    """The key-value store of the process group. Using it never waits for another rank."""
+    return _torch.distributed.distributed_c10d._get_default_store()
+
+
+def reduction_is_unfinished(ddp: Any) -> bool:
+    """Whether DDP still waits for a gradient, and so will raise in the next forward pass."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def was_unscaled(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name != "READY"
+
+
+def forget_overflow(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
+    """Let the scaler take a step whose gradients were replaced after it had found them non-finite."""
+    for found in scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values():
+        found.zero_()

@@ -1,0 +1,118 @@
+"""What the guard found, as frozen records that hold no tensors."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, NamedTuple
+
+Symptom = Literal["zero", "missing", "nonfinite"]
+Severity = Literal["warning", "note"]
+Certainty = Literal["confirmed", "suspected", "unexplained"]
+Kind = Literal[
+    "hard_where",
+    "discretization",
+    "index_rebuild",
+    "detached",
+    "saturation",
+    "zero_factor",
+    "custom_backward",
+    "unused",
+    "underflow",
+    "masked_nonfinite",
+    "singular_derivative",
+    "invalid_operation",
+    "nonfinite_input",
+    "nonfinite_parameter",
+]
+
+
+class Frame(NamedTuple):
+    """One line of a call stack. `source` is empty for code that has no source file."""
+
+    file: str
+    line: int
+    function: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The operation that stopped or spoilt a gradient.
+
+    Attributes:
+        kind: The kind of fault.
+        op: The operation's name, without underscores: `"where"`, `"gt"`, `"setitem"`. None for `unused`.
+        module: The qualified name of the module that ran it; `""` is the model itself.
+        file: The absolute path of the innermost frame of the user's own code.
+        line: The line in that file.
+        stack: The frames from the step down to the operation, those inside libraries included.
+        evidence: One sentence on what was measured.
+    """
+
+    kind: Kind
+    op: str | None
+    module: str | None
+    file: str | None
+    line: int | None
+    stack: tuple[Frame, ...]
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause, with the parameters that it affects.
+
+    Attributes:
+        symptom: `"zero"`, `"missing"` (the gradient is None) or `"nonfinite"`.
+        severity: `"warning"`, or `"note"` for parameters that are idle rather than dead.
+        parameters: Names as in `named_parameters()`, without wrapper prefixes.
+        step: The Trainer's `global_step` when it arose.
+        epoch: The epoch of that step.
+        batch_idx: The guilty batch; under accumulation, the guilty micro-batch.
+        rank: The rank on which it arose.
+        cause: None when no cause was found; `message` then says why.
+        certainty: `"confirmed"` when changing that operation brought the gradient back.
+        action: The policy that the guard applied, or None.
+        message: The text that the guard logs.
+    """
+
+    symptom: Symptom
+    severity: Severity
+    parameters: tuple[str, ...]
+    step: int = 0
+    epoch: int = 0
+    batch_idx: int = 0
+    rank: int = 0
+    cause: Cause | None = None
+    certainty: Certainty = "unexplained"
+    action: str | None = None
+    message: str = ""
+
+    def __str__(self) -> str:
+        return self.message or repr(self)
+
+
+class GradientError(RuntimeError):
+    """Raised by the `"raise"` policy, and after too many skipped steps in a row.
+
+    Attributes:
+        findings: The findings that ended the run.
+    """
+
+    def __init__(self, message: str, findings: Iterable[Finding] = ()) -> None:
+        super().__init__(message)
+        self.findings = tuple(findings)
+
+
+def to_plain(finding: Finding) -> dict[str, Any]:
+    """The finding as dicts, lists, strings and integers, which both JSON and `weights_only=True` accept."""
+    plain = asdict(finding) | {"parameters": list(finding.parameters)}
+    if finding.cause:
+        plain["cause"]["stack"] = [frame._asdict() for frame in finding.cause.stack]
+    return plain
+
+
+def from_plain(plain: Mapping[str, Any]) -> Finding:
+    cause = plain["cause"]
+    if cause is not None:
+        cause = Cause(**{**cause, "stack": tuple(Frame(**frame) for frame in cause["stack"])})
+    return Finding(**{**plain, "parameters": tuple(plain["parameters"]), "cause": cause})

@@ -1,0 +1,108 @@
+"""Which action follows a finding, and the checks on the options that say so."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+DEAD_POLICIES = ("warn", "straight_through", "stop", "raise")
+NONFINITE_POLICIES = ("warn", "skip", "safe_backward", "stop", "raise")
+ENDING = ("stop", "raise")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Warmup:
+    """A policy: use the surrogate in the forward pass until a given point, and straight-through from then on.
+
+    Validation sees the hard value throughout. Give exactly one of the two arguments.
+
+    Args:
+        until_epoch: The first epoch that is no longer soft.
+        until_step: The first optimizer step (`global_step`) that is no longer soft.
+
+    Example:
+        >>> Warmup(until_epoch=3)
+        Warmup(until_epoch=3, until_step=None)
+    """
+
+    until_epoch: int | None = None
+    until_step: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.until_epoch is None) == (self.until_step is None):
+            raise ValueError(
+                "Give exactly one of `until_epoch` and `until_step`, "
+                f"got until_epoch={self.until_epoch!r} and until_step={self.until_step!r}"
+            )
+        name = "until_step" if self.until_epoch is None else "until_epoch"
+        whole_number(name, getattr(self, name), least=0)
+
+
+def is_over(warmup: Warmup, epoch: int, step: int) -> bool:
+    return step >= (warmup.until_step or 0) and epoch >= (warmup.until_epoch or 0)
+
+
+def end_of(until_epoch: int | None, until_step: int | None) -> str:
+    return f"step {until_step}" if until_epoch is None else f"epoch {until_epoch}"
+
+
+class DeadPolicies:
+    """The `on_dead` option: one policy, or one for each glob on parameter names."""
+
+    def __init__(self, option: Any) -> None:
+        by_glob = option if isinstance(option, Mapping) and not _is_warmup(option) else {"*": option}
+        self._by_glob = {glob: _dead_policy(by_glob[glob]) for glob in globs("on_dead", list(by_glob))}
+
+    @property
+    def globs(self) -> list[str]:
+        return [glob for glob in self._by_glob if glob != "*"]
+
+    def of(self, parameter: str) -> str | Warmup:
+        return next((policy for glob, policy in self._by_glob.items() if matches(parameter, [glob])), "warn")
+
+    def strongest(self, parameters: Iterable[str]) -> str | Warmup:
+        """The policy for a cause. Its parameters share one site, so a repair for one is a repair for all."""
+        order = {"raise": 0, "stop": 1, "straight_through": 3, "warn": 4}
+        return min(map(self.of, parameters), key=lambda policy: order[policy] if isinstance(policy, str) else 2)
+
+
+def policy_name(option: str, value: Any, valid: tuple[str, ...], also: str = "") -> str:
+    name = value.lower().replace("-", "_") if isinstance(value, str) else None
+    if name is None or name not in valid:
+        raise ValueError(f"`{option}` must be one of {', '.join(map(repr, valid))}{also}, got {value!r}")
+    return name
+
+
+def whole_number(option: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"`{option}` must be an integer, got {value!r}")
+    if value < least:
+        raise ValueError(f"`{option}` must be at least {least}, got {value!r}")
+    return int(value)
+
+
+def globs(option: str, value: Any) -> tuple[str, ...]:
+    patterns = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"`{option}` takes globs as strings, such as 'encoder.*', got {value!r}")
+    return patterns
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def unmatched(patterns: Iterable[str], names: Iterable[str]) -> list[str]:
+    known = list(names)
+    return [pattern for pattern in patterns if not any(fnmatchcase(name, pattern) for name in known)]
+
+
+def _is_warmup(option: Mapping[Any, Any]) -> bool:
+    """Whether a mapping spells out a `Warmup`, as a YAML file does."""
+    return bool(option) and set(option) <= {"until_epoch", "until_step"} and not any(isinstance(v, str) for v in option.values())
+
+
+def _dead_policy(value: Any) -> str | Warmup:
+    if isinstance(value, Mapping) and _is_warmup(value):
+        return Warmup(**value)
+    return value if isinstance(value, Warmup) else policy_name("on_dead", value, DEAD_POLICIES, " or a Warmup")

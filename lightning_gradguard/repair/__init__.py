@@ -1,0 +1,1 @@
+"""Changes a running model: surrogate gradients, safe backward passes and skipped steps."""

@@ -1,0 +1,69 @@
+"""The repairs that are in force, and the mode that each calls for at a point of the run."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import nn
+
+from lightning_gradguard.nn import Discretizer
+from lightning_gradguard.repair.patcher import HARD, SAFE, SOFT, Patcher
+
+
+@dataclass
+class Repair:
+    """One change to the model, in plain data that a checkpoint can hold."""
+
+    #: `"straight_through"`, `"warmup"` or `"safe_backward"`.
+    action: str
+    parameters: list[str]
+    layers: list[str]
+    sites: list[str]
+    #: `file.py:line`, for messages.
+    where: str
+    #: The end of a warmup that is still running.
+    until_epoch: int | None = None
+    until_step: int | None = None
+    #: Whether a replay or a real step has shown that it works.
+    verified: bool = False
+
+    @property
+    def treatment(self) -> str:
+        if self.action == SAFE:
+            return SAFE
+        return HARD if self.until_epoch is None and self.until_step is None else SOFT
+
+
+class Ledger:
+    """Holds the repairs across fits, and applies them to the model of the current one."""
+
+    def __init__(self) -> None:
+        self.repairs: list[Repair] = []
+
+    def advance(self, epoch: int, step: int) -> Iterator[Repair]:
+        """End the warmups that are over, for good, and yield them."""
+        for repair in self.repairs:
+            until_epoch, until_step = repair.until_epoch, repair.until_step
+            if (until_epoch is not None and epoch >= until_epoch) or (until_step is not None and step >= until_step):
+                repair.until_epoch = repair.until_step = None
+                yield repair
+
+    def apply(self, patcher: Patcher, *trial: Repair) -> Patcher:
+        """Set the patcher's sites and its model's layers, with the `trial` repairs on top of those in force."""
+        repairs = [*self.repairs, *trial]
+        patcher.treat((site, repair.treatment) for repair in repairs for site in repair.sites)
+        for repair in repairs:
+            set_modes(patcher.locator.modules, repair.layers, repair.treatment)
+        return patcher
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [asdict(repair) for repair in self.repairs]
+
+    def load_state_dict(self, state: list[dict[str, Any]]) -> None:
+        self.repairs = [Repair(**fields) for fields in state]
+
+
+def set_modes(modules: Mapping[str, nn.Module], names: list[str], mode: str) -> None:
+    for layer in map(modules.get, names):
+        if isinstance(layer, Discretizer) and layer.mode != mode:
+            layer.mode = mode

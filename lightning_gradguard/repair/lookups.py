@@ -1,0 +1,160 @@
+"""Surrogates for reading or writing by index: the blend of what every other index would have given."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_gradguard.repair.carries import Carry, Choice, Operands, Soft
+
+_MAX_ELEMENTS = 2**27
+
+
+class NoSurrogateError(Exception):
+    """This call has no sound surrogate."""
+
+
+def embedding(call: Operands, hard: Tensor) -> Tensor | None:
+    indices, table = call.get(0, "input"), call.get(1, "weight")
+    return _rows(call, *((indices, table) if table.is_floating_point() else (table, indices)), 0)
+
+
+def index_select(call: Operands, hard: Tensor) -> Tensor | None:
+    return _rows(call, call.get(2, "index"), call.args[0], call.get(1, "dim") % call.args[0].dim())
+
+
+def take(call: Operands, hard: Tensor) -> Tensor | None:
+    return _rows(call, call.get(1, "index"), call.args[0].flatten(), 0)
+
+
+def gather(call: Operands, hard: Tensor) -> Tensor | None:
+    is_gather = call.op == "gather"
+    dim, indices = (call.get(1, "dim"), call.get(2, "index")) if is_gather else (call.get(2, "dim"), call.get(1, "indices"))
+    source = call.other(call.args[0])
+    blend = _blend(call, indices, source.shape[dim])
+    if blend is None:
+        return None
+    weights, candidates = (part.expand(*hard.shape, -1) for part in blend)
+    _check_size(weights.numel())
+    options = source.unsqueeze(-1).expand(*source.shape, weights.shape[-1]).gather(dim % source.dim(), candidates)
+    return (options * weights).sum(-1)  # type: ignore[no-any-return]
+
+
+def getitem(call: Operands, hard: Tensor) -> Tensor | None:
+    source = call.other(call.args[0])
+    found = _subscript(call, source)
+    if found is None:
+        return None
+    index, position, dim, weights, candidates = found
+    if all(part is Ellipsis or (isinstance(part, slice) and part == slice(None)) for part in index[:position] + index[position + 1 :]):
+        return _mix_rows(source, dim, weights, candidates)
+    _check_size(hard.numel() * weights.shape[-1])
+    options = source[(*index[:position], candidates, *index[position + 1 :])]
+    single = source[(*index[:position], candidates[..., :1], *index[position + 1 :])]
+    axis = next(axis for axis, (many, one) in enumerate(zip(options.shape, single.shape, strict=True)) if many != one)
+    return (options * weights.reshape(*weights.shape, *[1] * (options.dim() - axis - 1))).sum(axis)  # type: ignore[no-any-return]
+
+
+def setitem(call: Operands, hard: Tensor) -> Tensor | None:
+    target = call.other(call.args[0])
+    found = _subscript(call, target)
+    if found is None:
+        return None
+    index, position, _, weights, candidates = found
+    index[position] = candidates
+    if len(index) != target.dim() or not all(map(torch.is_tensor, index)) or torch.as_tensor(call.args[2]).numel() > 1:
+        raise NoSurrogateError("only one value, written with an index for every dimension, can be blended")
+    share = weights.new_zeros(target.shape).index_put(tuple(index), weights, accumulate=True)
+    return target + share * (call.other(call.args[2]) - target)  # type: ignore[no-any-return]
+
+
+def scatter(call: Operands, hard: Tensor) -> Tensor | Carry | None:
+    target, dim = call.other(call.args[0]), call.get(1, "dim") % hard.dim()
+    blend = _blend(call, call.get(2, "index"), target.shape[dim])
+    if blend is None:
+        return None
+    weights, written = blend[0], call.other(call.get(3, "src", call.kwargs.get("value")))
+    if isinstance(written, Tensor) and written.dim():
+        written = written[tuple(map(slice, weights.shape[:-1]))].unsqueeze(-1)
+    share, levels = (part.sum(dim).movedim(-1, dim) for part in (weights, weights * written))
+    return Soft(target * (1 - share) + levels)
+
+
+def one_hot(call: Operands, hard: Tensor) -> Carry | None:
+    blend = _blend(call, call.get(0, "input"), hard.shape[-1])
+    if blend is None:
+        return None
+    weights, candidates = blend
+    # Without `num_classes` the result is only as wide as the largest index of this batch.
+    inside = candidates < hard.shape[-1]
+    return Soft(weights.new_zeros(hard.shape).scatter_add(-1, candidates * inside, weights * inside))
+
+
+def _rows(call: Operands, indices: Tensor, source: Tensor, dim: int) -> Tensor | None:
+    blend = _blend(call, indices, source.shape[dim])
+    return None if blend is None else _mix_rows(call.other(source), dim, *blend)
+
+
+def _mix_rows(source: Tensor, dim: int, weights: Tensor, candidates: Tensor) -> Tensor:
+    rows = source.movedim(dim, 0)
+    flat = rows.reshape(len(rows), -1).to(weights.dtype)
+    if weights.shape[-1] == len(rows):
+        mixed = weights @ flat
+    else:
+        _check_size(candidates.numel() * flat.shape[1])
+        mixed = (weights.unsqueeze(-1) * flat[candidates]).sum(-2)
+    lead = weights.dim() - 1
+    return mixed.reshape(*weights.shape[:-1], *rows.shape[1:]).movedim(tuple(range(lead)), tuple(range(dim, dim + lead)))
+
+
+def _subscript(call: Operands, source: Tensor) -> tuple[list[Any], int, int, Tensor, Tensor] | None:
+    """The subscript with a last axis on each index tensor, the place and dimension of the chosen one, and its blend."""
+    index = list(call.args[1]) if isinstance(call.args[1], tuple) else [call.args[1]]
+    index = [torch.as_tensor(part, device=source.device) if isinstance(part, (list, range)) else part for part in index]
+    carrying = [place for place, part in enumerate(index) if call.carries.get(part) is not None]
+    plain = [place for place, part in enumerate(index) if isinstance(part, (Tensor, int))]
+    for position in carrying or reversed(plain):
+        before, after = ([part for part in parts if part is not None] for parts in (index[:position], index[position:]))
+        dim = source.dim() - len(after) if any(part is Ellipsis for part in before) else len(before)
+        blend = _blend(call, torch.as_tensor(index[position], device=source.device), source.shape[dim])
+        if blend is not None:
+            return [part.unsqueeze(-1) if torch.is_tensor(part) else part for part in index], position, dim, *blend
+    return None
+
+
+def _blend(call: Operands, indices: Tensor, size: int) -> tuple[Tensor, Tensor] | None:
+    """The weight and the position of each option, on a new last axis, for indices into a dimension of `size`."""
+    if indices.dtype == torch.bool:
+        raise NoSurrogateError("a boolean index decides the shape of the result")
+    carry = call.carries.get(indices) or _reclaimed(call, indices, size)
+    if isinstance(carry, Choice):
+        return carry.weights(), carry.candidates(indices)
+    if not isinstance(carry, Soft):
+        return None
+    _check_size(indices.numel() * size)
+    positions = torch.arange(size, device=indices.device)
+    weights = torch.softmax(-2 * (carry.value.unsqueeze(-1) - positions).square(), -1)
+    return weights, positions.expand(weights.shape)
+
+
+def _reclaimed(call: Operands, indices: Tensor, size: int) -> Choice | None:
+    """The choices that came back through Python, if `indices` are exactly those, each perhaps moved by whole blocks."""
+    loose = call.carries.loose
+    if not loose or len({choice.table.shape[-1] for choice in loose}) > 1:
+        return None
+    table, picked = torch.cat([choice.table for choice in loose]), torch.cat([choice.picked for choice in loose])
+    for start in (len(picked) - indices.numel(), 0):
+        own = picked[start : start + indices.numel()]
+        if start < 0 or len(own) != indices.numel():
+            continue
+        offsets, width = indices.flatten() - own, table.shape[-1]
+        if ((offsets >= 0) & (offsets % width == 0) & (offsets + width <= size)).all():
+            rest = torch.ones_like(picked, dtype=torch.bool).index_fill(0, torch.arange(start, start + len(own), device=own.device), False)
+            loose[:] = [Choice.of(table[rest], picked[rest])]
+            return Choice.of(table[start : start + len(own)], own.view(indices.shape))
+    return None
+
+
+def _check_size(elements: int) -> None:
+    if elements > _MAX_ELEMENTS:
+        raise NoSurrogateError(f"blending every option would take {elements:,} elements")

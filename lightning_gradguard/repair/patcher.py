@@ -1,0 +1,114 @@
+"""Applies the repairs of a run at their call sites, and leaves every other call alone."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradguard.nested import tensors_in
+from lightning_gradguard.repair import rules
+from lightning_gradguard.repair.carries import Carries, Chain, Operands, Soft
+from lightning_gradguard.repair.safe_backward import call_safely
+from lightning_gradguard.surrogates import graft
+from lightning_gradguard.trace import ops
+from lightning_gradguard.trace.intercept import Interceptor, Routed
+
+HARD, SOFT, SAFE = "straight_through", "soft", "safe_backward"
+
+
+class Patcher(Interceptor):
+    """Gives chosen sites a straight-through gradient, a soft forward pass or a safe backward pass."""
+
+    def __init__(self, model: nn.Module, treatments: Iterable[tuple[str, str]] = ()) -> None:
+        super().__init__(model)
+        #: The sites that have been called, and why a surrogate could not be built at some.
+        self.reached: set[str] = set()
+        self.failures: dict[str, str] = {}
+        self.treatments: dict[str, str] = {}
+        self._ops: set[str] = set()
+        self._untouched: set[Any] = set()
+        self._carries = Carries()
+        self.treat(treatments)
+
+    def treat(self, treatments: Iterable[tuple[str, str]]) -> None:
+        """Replace the treatments by these pairs of site and treatment."""
+        self.treatments = dict(treatments)
+        op_names = {site.rpartition(" | ")[2] for site in self.treatments}
+        if op_names != self._ops:
+            self._ops, self._untouched = op_names, set()
+
+    def end_step(self) -> None:
+        self._carries = Carries()
+
+    def intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func in self._untouched:
+            return func(*args, **kwargs)
+        op, swapped = ops.name_of(func, kwargs)
+        if op not in self._ops:
+            if op not in ("div", "floor_divide") and not isinstance(func, Routed):
+                self._untouched.add(func)
+            return func(*args, **kwargs)
+        place = self.locator.here()
+        site = place.site(op)
+        treatment = self.treatments.get(site)
+        if treatment is None:
+            return func(*args, **kwargs)
+        self.reached.add(site)
+        in_place = ops.is_in_place(func) or bool(kwargs.get("inplace"))
+        if treatment == SAFE:
+            return call_safely(op, func, args, kwargs, in_place)
+        # `Distribution.sample` turns gradients off by itself; a `no_grad` in the user's code is left in force.
+        with torch.enable_grad() if place.in_distribution else nullcontext():
+            call = Operands(op, func, args, kwargs, swapped, in_place, self._carries, treatment == SOFT)
+            return self._with_surrogate(call, site)
+
+    def _with_surrogate(self, call: Operands, site: str) -> Any:
+        if not call.in_place:
+            result = call.again(self._plain)
+            outputs = tensors_in(result)
+            # Of `max`, `topk` and `sort`, the values have a gradient already.
+            hard = next((tensor for tensor in outputs if not tensor.is_floating_point()), outputs[0] if outputs else None)
+            if hard is None:
+                return result
+            repaired = self._repaired(call, hard, site)
+            return repaired if result is hard else result
+
+        target, carry = call.args[0], self._carries.get(call.args[0])
+        before = target.clone()
+        if carry is not None:
+            self._carries.put(before, carry)
+        call = replace(call, args=(before, *call.args[1:]))
+        repaired = self._repaired(call, call.again(self._plain), site)
+        target.copy_(repaired)
+        if (carry := self._carries.get(repaired)) is not None:
+            self._carries.put(target, carry)
+        return None if call.op == "setitem" else target
+
+    def _plain(self, tensor: Tensor) -> Tensor:
+        carry = self._carries.get(tensor)
+        return carry.plain if isinstance(carry, Chain) else tensor
+
+    def _repaired(self, call: Operands, hard: Tensor, site: str) -> Tensor:
+        try:
+            twin = rules.twin_of(call, hard)
+            if twin is None:
+                return hard
+            soft = rules.chain_value(call, twin) if isinstance(twin, Chain) else twin
+            if not hard.is_floating_point():
+                self._carries.put(hard, Soft(soft.expand_as(hard)) if isinstance(soft, Tensor) else soft)
+                return hard
+            assert isinstance(soft, Tensor)
+            if call.soft_forward:
+                repaired = soft.to(hard.dtype).expand_as(hard).clone()
+            else:
+                # The derivative of `//` raises, and those of the other steps only add zeros.
+                repaired = graft(hard.detach() if call.op in ops.STEPWISE else hard, soft)
+        except Exception as error:  # The step goes on with the hard value, and the repair fails its check.
+            self.failures[site] = str(error)
+            return hard
+        if isinstance(twin, Chain):
+            self._carries.put(repaired, twin)
+        return repaired

@@ -1,0 +1,113 @@
+"""Works out which layers and sites have to change for a gradient to come back, or why none can."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from lightning_gradguard.nn import Discretizer
+from lightning_gradguard.repair import rules
+from lightning_gradguard.trace import ops
+from lightning_gradguard.trace.cuts import Cut
+from lightning_gradguard.trace.dead import Dead
+from lightning_gradguard.trace.graph import Call, Record, Value
+
+_REPAIRABLE = ("hard_where", "discretization", "index_rebuild")
+_CHOOSING = ("argmax", "argmin", "max", "min", "topk", "sort", "argsort", "multinomial")
+# A fill this large stands for minus infinity, and no blend with it means anything.
+_HUGE_FILL = 1e4
+
+
+@dataclass
+class Plan:
+    layers: list[str] = field(default_factory=list)
+    sites: list[str] = field(default_factory=list)
+    #: Why no sound repair exists, in which case the plan is empty.
+    refusal: str | None = None
+
+
+def plan_repair(dead: Dead, record: Record, modules: Mapping[str, nn.Module]) -> Plan:
+    layers: dict[str, None] = {}
+    inline: list[Cut] = []
+    for cut in (cut for cuts in dead.paths for cut in cuts):
+        layer = _layer_around(cut, modules)
+        if layer is not None:
+            layers[layer] = None
+        elif refusal := _refusal(cut):
+            elsewhere = "" if cut.line == (dead.cause.file, dead.cause.line) else f" (line {cut.cause.line})"
+            return Plan(refusal=refusal + elsewhere)
+        else:
+            inline.append(cut)
+    calls = _with_companions(inline, record, dead.parameters) if inline else []
+    return Plan(list(layers), list(dict.fromkeys(call.site for call in calls if not call.implicit)))
+
+
+def _layer_around(cut: Cut, modules: Mapping[str, nn.Module]) -> str | None:
+    """The hard layer that the cut begins in. Its function may be a module of its own."""
+    name = cut.calls[0].place.module
+    while name:
+        module = modules.get(name)
+        if isinstance(module, Discretizer) and module.mode == "hard" and cut.hops[0].edge.value.tracked:
+            return name
+        name = name.rpartition(".")[0]
+    return None
+
+
+def _refusal(cut: Cut) -> str | None:
+    calls = cut.calls
+    if cut.cause.kind == "detached" or any(call.op in ops.DETACHING - {"tensor"} for call in calls):
+        return "the value is detached, which is often meant, so the guard never undoes it"
+    if cut.cause.kind not in _REPAIRABLE:
+        return f"a surrogate gradient is no cure for {cut.cause.kind}"
+    if any(not call.grad_enabled and not call.place.in_distribution for call in calls):
+        return "it runs with gradients turned off, which is often meant, so the guard never undoes it"
+    opener = next(hop.call for hop in cut.hops if hop.result.sort != "float" or hop.call.op in ops.STEPWISE or hop is cut.hops[-1])
+    if any(hop.result.sort == "python" for hop in cut.hops) and opener.op not in _CHOOSING:
+        return "the value passes through Python numbers, which can carry no surrogate"
+    if not rules.has_rule(opener.op):
+        return f"`{opener.op}` has no well-defined surrogate"
+    result = cut.hops[-1].result.range
+    if cut.cause.kind == "hard_where" and result is not None and not result.peak < _HUGE_FILL:
+        return "the constant is a stand-in for infinity, which cannot be blended"
+    return None
+
+
+def _with_companions(cuts: list[Cut], record: Record, parameters: Iterable[str]) -> list[Call]:
+    """The calls of the cuts, and those that only make sense with them.
+
+    These are the other comparisons of a mask, the other users of it, the selections before and after a selection,
+    and the other thresholds or roundings of the same value.
+    """
+    derived = {value for name in parameters for value in record.parameters.get(name, ())}
+    for call in record.calls:
+        if any(edge.value in derived for edge in call.inputs):
+            derived.update(call.outputs)
+    reaching = set(record.losses)
+    for call in reversed(record.calls):
+        if reaching.intersection(call.outputs):
+            reaching.update(edge.value for edge in call.inputs)
+    users = record.users()
+
+    def selects(call: Call) -> bool:
+        return call.op in ops.SELECTIONS and any(e.value.sort == "bool" and e.value in derived for e in call.inputs)
+
+    def neighbours(call: Call, value: Value) -> list[Call]:
+        near = [user for user, _ in users.get(value, ())] + ([value.call] if value.call else [])
+        if value.sort != "float":
+            return near if value in derived else []
+        if selects(call):
+            return [other for other in near if selects(other)]
+        family = next((family for family in (ops.COMPARISONS, ops.ROUNDINGS) if call.op in family), ())
+        is_input = value not in call.outputs and value in derived
+        return [other for other in near if is_input and other.op in family and other is not value.call]
+
+    found = dict.fromkeys(call for cut in cuts for call in cut.calls)
+    pending = list(found)
+    while pending:
+        call = pending.pop()
+        for value in (*call.outputs, *(edge.value for edge in call.inputs)):
+            for other in neighbours(call, value):
+                if other not in found and other.grad_enabled and reaching.intersection(other.outputs):
+                    found[other] = None
+                    pending.append(other)
+    return [call for call in found if call.outputs[0].sort != "python"]

@@ -1,0 +1,1 @@
+"""Turns findings and gradient norms into text, a file and a picture."""

@@ -1,0 +1,57 @@
+"""What to do about each kind of cause."""
+
+from lightning_gradguard.findings import Cause
+from lightning_gradguard.trace import ops
+
+_OR_POLICY = ', or pass GradGuard(on_dead="straight_through")'
+_BY_KIND = {
+    "detached": "keep the value a tensor with its history: drop the detach, or build the result with torch.stack or cat",
+    "saturation": "start the value inside the region that has a slope, or use a smooth bound such as softplus or sigmoid",
+    "zero_factor": "initialise one of the factors away from zero, or let it train",
+    "custom_backward": "return a finite gradient, computed from the incoming one, for every input that should learn",
+    "unused": "use the result in the loss, or remove or freeze the parameters",
+    "underflow": 'scale the loss with a GradScaler (precision="16-mixed"), or compute this part in bfloat16 or float32',
+    "masked_nonfinite": (
+        "make the input safe before the operation, as in `x = torch.where(used, x, 1.0)`, "
+        'or pass GradGuard(on_nonfinite="safe_backward")'
+    ),
+    "singular_derivative": "keep the input away from the singular point, as in `(x + 1e-8).sqrt()` or `x.clamp(min=1e-6)`",
+    "invalid_operation": "keep the input inside the operation's domain and range: clamp it, or compute it in float32",
+    "nonfinite_input": 'clean or drop such samples in the dataset, or pass GradGuard(on_nonfinite="skip")',
+    "nonfinite_parameter": "check how it is initialised or loaded (`torch.empty` is not initialised), and the learning rate",
+}
+_DETACHED_BY_OP = {
+    "no_grad": "move this computation out of the region in which gradients are turned off",
+    "checkpoint": "pass `use_reentrant=False` to `checkpoint`",
+    "data": "pass the computed tensor to the functional form, as in `F.conv2d(x, weight)`, rather than through `.data`",
+    "Parameter": "use the computed tensor itself: `nn.Parameter(x)` starts a new history",
+}
+
+
+def fix(cause: Cause, layer: str | None, repairable: bool) -> str:
+    """`layer` is the hard `Discretizer` at fault, if one is."""
+    if layer is not None:
+        return f'give `{layer}` mode="straight_through"{_OR_POLICY}'
+    if cause.kind == "detached":
+        return _DETACHED_BY_OP.get(cause.op or "", _BY_KIND["detached"])
+    return _BY_KIND.get(cause.kind) or _surrogate(cause) + (_OR_POLICY if repairable else "")
+
+
+def permanent_edit(cause: Cause, layer: str | None) -> str:
+    """The change of source that makes a repair unnecessary."""
+    if layer is not None:
+        return f'give `{layer}` mode="straight_through"'
+    return _BY_KIND[cause.kind].partition(", or pass")[0] if cause.kind in _BY_KIND else _surrogate(cause)
+
+
+def _surrogate(cause: Cause) -> str:
+    if cause.kind == "index_rebuild":
+        return "multiply what is picked by its score, or use `straight_through(picked, softmax-weighted blend)`"
+    if cause.kind == "hard_where":
+        return "use lightning_gradguard.nn.Bins or Threshold, or `straight_through(result, smooth version)`"
+    if cause.op in ops.SAMPLERS:
+        return "use `rsample`, `gumbel_softmax` or `straight_through(sample, probability)`"
+    layers = {"Threshold": ops.COMPARISONS, "Sign": ("sign", "sgn"), "Bins": ops.BUCKETINGS}
+    layers |= {"OneHot": ("argmax", "argmin", "max", "min"), "Round": ops.ROUNDINGS | ops.CASTS}
+    layer = next((name for name, names in layers.items() if cause.op in names), "Discretizer")
+    return f"use lightning_gradguard.nn.{layer} or `straight_through(hard, soft)`"

@@ -1,0 +1,88 @@
+"""Words a finding: what happened, where, the evidence, then the advice."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from lightning_gradguard.findings import Cause, Finding
+
+_SHOWN = 4
+_SOURCE_WIDTH = 160
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_SYMPTOMS = {"zero": "all-zero gradients", "missing": "no gradient", "nonfinite": "NaN or inf gradients"}
+
+
+def warning(finding: Finding, proof: str, advice: Sequence[str], everyone: Sequence[str], lasted: int, position: str) -> str:
+    """The message of a warning. `everyone` is all of the model's parameters, and `lasted` a number of steps or 0."""
+    has = "has" if len(finding.parameters) == 1 else "have"
+    state = f"{has} had {_SYMPTOMS[finding.symptom]} for {lasted} steps" if lasted > 1 else f"{has} {_SYMPTOMS[finding.symptom]}"
+    lines = [f"GradGuard: {_subject(finding.parameters, everyone)} {state}" + (f" ({position})" if position else "")]
+    if finding.cause is None:
+        lines.append(f"unexplained: {proof}")
+    else:
+        lines += [*_location(finding.cause), f"cause: {finding.cause.kind}. {finding.cause.evidence}"]
+        lines.append(f"{finding.certainty}: {proof}")
+    return printable("\n  ".join([*lines, *advice]))
+
+
+def note(finding: Finding, reason: str, everyone: Sequence[str]) -> str:
+    return printable(f"{_subject(finding.parameters, everyone)}: {reason}")
+
+
+def summary(notes: Iterable[str]) -> str:
+    lines = list(notes)
+    shown = lines if len(lines) <= 10 else [*lines[:9], f"and {len(lines) - 9} more in `guard.findings`"]
+    return "\n  ".join(["GradGuard: these parameters were idle at the end of the fit, which need not be a fault", *shown])
+
+
+def ignore_hint(names: Sequence[str], everyone: Sequence[str]) -> str:
+    patterns = [name if name in everyone else f"{name}.*" for name in _owners(names, everyone)]
+    listed = json.dumps([pattern.lstrip(".") for pattern in patterns[:_SHOWN]], ensure_ascii=False)
+    return f"     if this is intended, pass ignore={listed if len(patterns) <= _SHOWN else listed[:-1] + ', ...]'}"
+
+
+def short_location(cause: Cause) -> str:
+    """`file.py:line`, relative to the working directory where that is shorter, so that terminals link it."""
+    if cause.file is None:
+        return f"`{cause.module}`" if cause.module else "the step"
+    inside = cause.file.startswith(os.getcwd() + os.sep)
+    return f"{os.path.relpath(cause.file) if inside else cause.file}:{cause.line}"
+
+
+def printable(text: str) -> str:
+    """Text from the user's source and names, with anything that a terminal would obey spelt out."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def _location(cause: Cause) -> list[str]:
+    frames = [index for index, frame in enumerate(cause.stack) if (frame.file, frame.line) == (cause.file, cause.line)]
+    if not frames:
+        return [f"in `{cause.module}`"] if cause.module else []
+    frame, innermost = cause.stack[frames[-1]], cause.stack[-1]
+    lines = [f"{short_location(cause)} in {frame.function}" + (f" (module `{cause.module}`)" if cause.module else "")]
+    if frame.source:
+        lines.append("    " + (frame.source if len(frame.source) <= _SOURCE_WIDTH else frame.source[:_SOURCE_WIDTH] + "..."))
+    if innermost is not frame and f"{os.sep}torch{os.sep}" not in innermost.file:
+        lines.append(f"which calls {innermost.file}:{innermost.line} in {innermost.function}")
+    return lines
+
+
+def _subject(names: Sequence[str], everyone: Sequence[str]) -> str:
+    if len(names) == 1:
+        return f"`{names[0]}`"
+    owners = _owners(names, everyone)
+    listed = ", ".join(f"`{owner}`" for owner in owners[:_SHOWN])
+    more = f" and {len(owners) - _SHOWN} more" if len(owners) > _SHOWN else ""
+    return f"{len(names)} parameters in {listed}{more}"
+
+
+def _owners(names: Sequence[str], everyone: Sequence[str]) -> list[str]:
+    """The fewest modules and parameters that hold exactly `names`."""
+    mixed = {prefix for name in set(everyone) - set(names) for prefix in _prefixes(name)}
+    return list(dict.fromkeys(next((p for p in _prefixes(name) if p not in mixed), name) for name in names))
+
+
+def _prefixes(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]

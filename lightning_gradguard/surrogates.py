@@ -1,0 +1,101 @@
+"""Smooth stand-ins for discrete operations, and the means to give their gradient to a hard value."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A surrogate's transition is this share of the spread of its inputs. Inline code declares no scale,
+# so the width follows the data, and nothing has to be saved in a checkpoint.
+_STEP_WIDTH = 0.25
+_CHOICE_WIDTH = 0.5
+
+
+class _StraightThrough(torch.autograd.Function):
+    # `soft + (hard - soft).detach()` rounds, and `hard + (soft - soft.detach())` is NaN at inf.
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(hard: Tensor, soft: Tensor) -> Tensor:
+        # Returning the input itself would forbid in-place edits of the result.
+        return hard.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
+        return grad if ctx.needs_input_grad[0] else None, grad
+
+
+def straight_through(hard: Tensor, soft: Tensor) -> Tensor:
+    """Return exactly the value of `hard`, with the gradient of `soft`.
+
+    An integer or boolean `hard` is converted to the dtype of `soft`, since only floats carry a gradient.
+
+    Args:
+        hard: The value to use. It gets no gradient.
+        soft: A differentiable tensor of the same shape.
+
+    Example:
+        >>> x = torch.tensor([-0.5, 2.0], requires_grad=True)
+        >>> y = straight_through(x > 0, x.sigmoid())
+        >>> y.tolist(), y.requires_grad
+        ([0.0, 1.0], True)
+    """
+    if hard.shape != soft.shape:
+        raise ValueError(f"`hard` and `soft` must have one shape, got {tuple(hard.shape)} and {tuple(soft.shape)}")
+    return graft(hard.detach() if hard.is_floating_point() else hard.to(soft.dtype), soft)
+
+
+def graft(hard: Tensor, soft: Tensor) -> Tensor:
+    """Exactly the value of `hard`, whose gradient goes to `soft` as well as to its own inputs."""
+    result: Tensor = _StraightThrough.apply(hard, soft.to(hard.dtype).expand_as(hard))  # type: ignore[no-untyped-call]
+    return result
+
+
+def soft_step(margin: Tensor) -> Tensor:
+    """A smooth `margin > 0`."""
+    return torch.sigmoid(margin / (_STEP_WIDTH * _spread(margin)))
+
+
+def soft_equal(difference: Tensor) -> Tensor:
+    """A smooth `difference == 0`."""
+    return torch.exp(-(difference / (_STEP_WIDTH * _spread(difference))).square())
+
+
+def soft_sign(x: Tensor) -> Tensor:
+    """A smooth `sign`."""
+    return 2 * soft_step(x) - 1
+
+
+def soft_bucket(x: Tensor, edges: Tensor, rises: Tensor | None = None) -> Tensor:
+    """A smooth count of the sorted `edges` below `x`; with `rises`, each edge counts for its own rise."""
+    if len(edges) > 1:
+        gaps = edges.detach().diff()
+        # The wider neighbouring gap, so that the ramps meet and no value between two edges is left flat.
+        width = torch.maximum(torch.cat([gaps[:1], gaps]), torch.cat([gaps, gaps[-1:]])) / 4
+    else:
+        width = torch.ones_like(edges)
+    steps = torch.sigmoid((x.unsqueeze(-1) - edges) / width)
+    return (steps if rises is None else steps * rises).sum(-1)
+
+
+def soft_choice(scores: Tensor) -> Tensor:
+    """A smooth one-hot of the largest score along the last dimension."""
+    finite = scores.detach().nan_to_num(torch.nan, torch.nan, torch.nan)
+    centred = finite - finite.nanmean(-1, keepdim=True)
+    return torch.softmax(scores / (_CHOICE_WIDTH * _spread(centred)), -1)
+
+
+def soft_ranks(scores: Tensor, ranked: Tensor) -> Tensor:
+    """For each of the `ranked` scores, a smooth one-hot of its place among `scores` (both on the last dimension)."""
+    return soft_choice(-(ranked.unsqueeze(-1) - scores.unsqueeze(-2)).abs())
+
+
+def _spread(x: Tensor) -> Tensor:
+    """The root mean square of the finite elements, or 1 where that is zero."""
+    finite = x.detach().float().nan_to_num(torch.nan, torch.nan, torch.nan)
+    spread = finite.square().nanmean().sqrt().to(x.dtype)
+    return torch.where(spread > 0, spread, 1.0)

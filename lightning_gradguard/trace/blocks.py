@@ -1,0 +1,251 @@
+"""Judges one step of a path: does the gradient get from a call's result back to this argument, and if not, why?"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+
+from lightning_gradguard.findings import Kind
+from lightning_gradguard.trace import ops
+from lightning_gradguard.trace.graph import Call, Edge, Record, Value
+
+_DATA = 1
+_HALF = (torch.float16,)
+_SMALLEST_FLOAT32 = 1e-35
+
+
+class Effect(Enum):
+    #: The value reaches the loss here and its gradient does not, by a fault of the model.
+    WITNESS = auto()
+    #: The batch, a schedule or a parameter that is still moving keeps the path shut for now.
+    IDLE = auto()
+    #: The path carries nothing, and says nothing about the parameter's other paths.
+    CLOSED = auto()
+
+
+@dataclass(frozen=True)
+class Block:
+    effect: Effect
+    evidence: str
+    kind: Kind = "unused"
+    #: For a product with a zero, the calls that made the zero.
+    zero_makers: tuple[Call, ...] = ()
+
+
+class Judge:
+    """Knows which parameters each value was computed from.
+
+    Args:
+        record: The step.
+        frozen: Parameters that nothing trains.
+        was_live: Whether a parameter has had a gradient earlier in the run.
+    """
+
+    def __init__(self, record: Record, frozen: Collection[str], was_live: Callable[[str], bool]) -> None:
+        self._users, self._losses = record.users(), set(record.losses)
+        self._bits = {name: 2 << index for index, name in enumerate(record.parameters)}
+        self._frozen = self.bits(frozen)
+        self._never_live = self.bits([name for name in self._bits if not was_live(name)])
+        self._sources = {value: self._bits[name] for name, values in record.parameters.items() for value in values}
+        for call in record.calls:
+            sources = 0
+            for edge in call.inputs:
+                sources |= self.sources(edge.value)
+            self._sources.update(dict.fromkeys(call.outputs, sources))
+        #: The parameters that are taken to be stuck, as `bits` gives them.
+        self.stuck = 0
+
+    def bits(self, names: Collection[str]) -> int:
+        return sum(self._bits.get(name, 0) for name in set(names))
+
+    def sources(self, value: Value) -> int:
+        """A bit for each parameter behind the value, and the lowest bit for the batch, buffers and the like."""
+        return self._sources.get(value, _DATA)
+
+    def block(self, call: Call, edge: Edge, result: Value) -> Block | None:
+        """What stops the gradient between `result` and the argument, or None if nothing is seen to."""
+        if result.sort != "float":
+            return None
+        if result.range is not None and not result.size:
+            return Block(Effect.IDLE, "the result is empty on this batch")
+        if edge.value.sort != "float":
+            return self._back_to_float(call, edge)
+        if call.op in ops.STEPWISE and not (call.op == "normal" and edge.sent and not edge.sent.zero):
+            if call.grad_enabled or not edge.linked:
+                return Block(Effect.WITNESS, "", "discretization")
+        if call.op in ops.DETACHING and not edge.linked or edge.value.tracked and not edge.linked:
+            return Block(Effect.WITNESS, "", "discretization" if call.place.in_distribution else "detached")
+        if edge.visited and result.live and (edge.sent is None or edge.sent.zero):
+            return self._observed(call, edge, result)
+        if not edge.visited:
+            return self._foreseen(call, edge, result)
+        return None
+
+    def _back_to_float(self, call: Call, edge: Edge) -> Block:
+        sort = edge.value.sort
+        if sort == "bool" and call.op in ops.SELECTIONS | ops.LOOKUPS:
+            return Block(Effect.WITNESS, "", "hard_where")
+        reads_floats = any(other.value.sort == "float" for other in call.inputs)
+        if call.op in ops.LOOKUPS and reads_floats and edge.slot != 0:
+            return Block(Effect.WITNESS, "", "index_rebuild")
+        return Block(Effect.WITNESS, "", "discretization")
+
+    def _foreseen(self, call: Call, edge: Edge, result: Value) -> Block | None:
+        """Behind a cut no gradient is computed, but the forward values still show a path that is shut."""
+        if call.op == "mul" and (call.takes_zero or any(e.value.zero for e in call.inputs if e is not edge)):
+            return self._product(call, edge)
+        if call.op in ("where", "masked_fill") and _is_unselected(call, edge):
+            return self._selection(call, edge, result)
+        return None
+
+    def _observed(self, call: Call, edge: Edge, result: Value) -> Block:
+        if call.function is not None:
+            return _custom(call, edge, result)
+        if call.op in ops.SELECTIONS and any(other.value.sort == "bool" for other in call.inputs):
+            return self._selection(call, edge, result)
+        if call.op in ops.PRODUCTS and (call.op == "mul" and call.takes_zero or _zero_factors(call, edge)):
+            return self._product(call, edge)
+        if call.op in ops.SQUARES and edge.value.zero:
+            return self._flat(call, edge, result, "saturation" if call.op == "abs" else "zero_factor")
+        if _underflows(call, edge, result):
+            assert result.received is not None
+            evidence = f"a gradient of at most {result.received.peak:.3g} came back and rounded to zero in `{call.op}`"
+            return Block(Effect.WITNESS, evidence, "underflow")
+        if call.op in ops.FLAT or (call.op == "layer_norm" and _is_constant(result)):
+            return self._flat(call, edge, result, "saturation")
+        if call.op in ops.JOINING | ops.REARRANGING:
+            return Block(Effect.CLOSED, "the loss does not use this part of the result")
+        return Block(Effect.IDLE, f"`{call.op}` gives it no share of the loss on this batch")
+
+    def _selection(self, call: Call, edge: Edge, result: Value) -> Block:
+        deciders = 0
+        for other in call.inputs:
+            if other.value.sort == "bool":
+                deciders |= self.sources(other.value) & ~_DATA & ~self._frozen
+        own = self.sources(edge.value) & ~_DATA & ~self._frozen
+        if deciders and (not own & ~deciders or not deciders & ~self.stuck):
+            if self._is_satisfied(edge, result):
+                return Block(Effect.CLOSED, "this term of the loss is already at its minimum")
+            evidence = f"`{call.op}` replaced all of the {result.size} values that the loss uses"
+            return Block(Effect.WITNESS, f"{evidence}, and no gradient flows through a condition", "hard_where")
+        decider = "other parameters" if deciders else "the batch or a schedule"
+        return Block(Effect.IDLE, f"`{call.op}` masks it out, as decided by {decider}")
+
+    def _product(self, call: Call, edge: Edge) -> Block:
+        origins = _zero_origins([other.value for other in _zero_factors(call, edge)])
+        sources = 0
+        for origin in origins:
+            sources |= self.sources(origin)
+        deciders = sources & ~_DATA & ~self._frozen
+        makers = tuple(origin.call for origin in origins if origin.call is not None)
+        only_frozen = bool(sources) and not sources & ~self._frozen
+        if only_frozen or (deciders and not deciders & ~self.stuck):
+            names = ", ".join(f"`{origin.name}`" for origin in origins[:3] if origin.is_parameter) or "a value"
+            evidence = f"`{call.op}` multiplies it by {names}, which is all zeros and gets no gradient either"
+            return Block(Effect.WITNESS, evidence, "zero_factor", makers)
+        factor = "a zero that can still move" if deciders else "a zero from the batch or a schedule"
+        return Block(Effect.IDLE, f"`{call.op}` multiplies it by {factor}", zero_makers=makers)
+
+    def _flat(self, call: Call, edge: Edge, result: Value, kind: Kind) -> Block:
+        rivals = [self.sources(other.value) for other in call.inputs if other is not edge]
+        is_reduction = call.op in ("max", "min") and not rivals
+        if is_reduction or any(rival & ~_DATA & ~self._frozen & ~self.stuck for rival in rivals):
+            return Block(Effect.IDLE, f"`{call.op}` prefers other values on this batch")
+        if self._is_satisfied(edge, result):
+            return Block(Effect.CLOSED, f"the loss pushes it against the bound of `{call.op}`, which it has reached")
+        evidence = f"`{call.op}` has a slope of zero at all {edge.value.size} of its inputs, which are {edge.value.range}"
+        return Block(Effect.WITNESS, evidence, kind)
+
+    def _is_satisfied(self, edge: Edge, result: Value) -> bool:
+        """Whether descent points further into the flat region: a met margin, or a limit doing its job."""
+        if not (result.received and result.range and edge.value.range and _is_constant(result)):
+            return False
+        push_low, push_high = result.received.bounds
+        if result.zero and push_low >= 0 and self._is_loss_term(result):
+            return True
+        level, (low, high) = result.range.bounds[0], edge.value.range.bounds
+        outward = (high <= level and push_low >= 0) or (low >= level and push_high <= 0)
+        is_bound = result.call is not None and result.call.op.startswith(("clamp", "min", "max"))
+        return outward and is_bound and not self.sources(edge.value) & self.stuck & self._never_live
+
+    def _is_loss_term(self, value: Value) -> bool:
+        pending, seen = [value], {value}
+        while pending and len(seen) < 200:
+            current = pending.pop()
+            if current in self._losses:
+                return True
+            for call, _ in self._users.get(current, ()):
+                if call.op in ops.SUMMING:
+                    pending += [output for output in call.outputs if output not in seen]
+                    seen.update(call.outputs)
+        return False
+
+
+def _custom(call: Call, edge: Edge, result: Value) -> Block:
+    assert call.function is not None and result.received is not None
+    if call.function.__module__.startswith("lightning_gradguard."):
+        return Block(Effect.CLOSED, "it is the hard side of a straight-through estimator")
+    if call.function.__module__.startswith("torch."):
+        return Block(Effect.IDLE, f"its gradient ends inside `{call.op}`, which tracing cannot look into")
+    if call.takes_zero and edge.sent is not None and edge.value.range and edge.value.range.bounds == _bounds(result):
+        return Block(Effect.IDLE, f"`{call.op}` scales its gradient by an argument that is zero for now")
+    returned = "None" if edge.sent is None else f"{edge.sent.size} zeros"
+    evidence = f"`{call.op}.backward` received a gradient of up to {result.received.peak:.3g} and returned {returned}"
+    return Block(Effect.WITNESS, evidence, "custom_backward")
+
+
+def _bounds(value: Value) -> tuple[float, float] | None:
+    return value.range and value.range.bounds
+
+
+def _is_constant(value: Value) -> bool:
+    return value.range is not None and value.range.bounds[0] == value.range.bounds[1]
+
+
+def _is_unselected(call: Call, edge: Edge) -> bool:
+    mask = next((other for other in call.inputs if other.value.sort == "bool"), None)
+    if mask is None or not _is_constant(mask.value):
+        return False
+    # `where(mask, a, b)` and `a.where(mask, b)` both have the false branch in slot 2.
+    taken_when_true = edge.slot not in (2, "other") if call.op == "where" else edge.slot != 0
+    return taken_when_true == mask.value.zero
+
+
+def _zero_factors(call: Call, edge: Edge) -> list[Edge]:
+    """The other arguments that are all zeros, except those that are added rather than multiplied."""
+    if call.op.endswith("_norm"):
+        weight = 3 if call.op in ("batch_norm", "instance_norm") else 2
+        factors = [other for other in call.inputs if other.slot in (0, "weight", weight)]
+    elif call.op == "linear" or call.op.startswith("conv"):
+        factors = [other for other in call.inputs if other.slot not in (2, "bias")]
+    else:
+        factors = call.inputs
+    return [other for other in factors if other is not edge and other.value.zero]
+
+
+def _zero_origins(zeros: list[Value]) -> list[Value]:
+    """Follow all-zero values back to those that were zero first."""
+    origins, seen = [], set(zeros)
+    while zeros:
+        value = zeros.pop()
+        earlier = [edge.value for edge in value.call.inputs if edge.value.zero] if value.call else []
+        if not earlier:
+            origins.append(value)
+        zeros += [each for each in earlier if each not in seen]
+        seen.update(earlier)
+    return origins
+
+
+def _underflows(call: Call, edge: Edge, result: Value) -> bool:
+    if result.received is None or call.op in ops.LOOKUPS | ops.JOINING:
+        return False
+    if edge.value.dtype in _HALF or result.dtype in _HALF:
+        tiny = torch.finfo(torch.float16).tiny
+        return result.received.peak < tiny or call.op in ops.CASTS or (call.op not in ops.FLAT and _is_scaling(call))
+    return result.received.peak < _SMALLEST_FLOAT32
+
+
+def _is_scaling(call: Call) -> bool:
+    """Whether the call passes every element's gradient on, so that nothing but rounding can make it zero."""
+    return call.op in ops.PRODUCTS | {"add", "sub", "mean", "sum"} or (call.op.endswith("_loss") and not call.outputs[0].zero)

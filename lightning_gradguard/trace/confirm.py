@@ -1,0 +1,136 @@
+"""Proves a cause: changes that one operation in a replay, so that the caller can see whether the fault goes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradguard import compat
+from lightning_gradguard.nested import map_tensors, tensors_in
+from lightning_gradguard.trace import ops
+from lightning_gradguard.trace.cuts import Cut
+from lightning_gradguard.trace.graph import Call
+from lightning_gradguard.trace.intercept import Interceptor, Routed
+from lightning_gradguard.trace.nonfinite import Spoilt
+from lightning_gradguard.trace.paths import hops
+
+# Finite, and inside the domain of a logarithm, a root and a divisor alike, also as `1 - x`.
+_HARMLESS = 0.5
+
+
+class _Across(torch.autograd.Function):
+    """Zeros that hand any gradient at all on to `sources`."""
+
+    @staticmethod
+    def forward(ctx: Any, like: Tensor, *sources: Tensor) -> Tensor:
+        ctx.layouts = [(source.shape, source.dtype, source.device) for source in sources]
+        return torch.zeros_like(like)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        arrived = grad.ne(0).any()
+        # An uneven pattern, since a softmax or a normalisation further up would cancel an even one.
+        patterns = [torch.arange(1, shape.numel() + 1).sin().view(shape).to(device, dtype) for shape, dtype, device in ctx.layouts]
+        return None, *[pattern * arrived.to(pattern.device) for pattern in patterns]
+
+
+class Bridge(Interceptor):
+    """Carries a gradient across cuts: from where each one's result is used, back to what went into it."""
+
+    def __init__(self, model: nn.Module, paths: Iterable[list[Cut]]) -> None:
+        super().__init__(model)
+        self._starts: dict[str, set[ops.Slot]] = {}
+        self._ends: dict[str, set[ops.Slot]] = {}
+        self._ops: set[str] = set()
+        self._ends_at_loss = False
+        self._sources: dict[int, Tensor] = {}
+        for cuts in paths:
+            for cut in cuts:
+                if cut.line == cuts[0].line:
+                    self._span(cut)
+
+    def _span(self, cut: Cut) -> None:
+        start = cut.hops[0]
+        while start.call.implicit and start.edge.value.call is not None and start.edge.value.call.inputs:
+            call = start.edge.value.call
+            start = start._replace(call=call, edge=next((e for e in call.inputs if e.value.tracked), call.inputs[0]))
+        self._starts.setdefault(start.call.site, set()).add(start.edge.slot)
+        self._ops.add(start.call.op)
+        end = next((hop for hop in hops(cut.hops[-1].rest) if not hop.call.implicit and hop.call.grad_enabled), None)
+        if end is None:
+            self._ends_at_loss = True
+        else:
+            self._ends.setdefault(end.call.site, set()).add(end.edge.slot)
+            self._ops.add(end.call.op)
+
+    def intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        op, _ = ops.name_of(func, kwargs)
+        if op not in self._ops:
+            return func(*args, **kwargs)
+        site, in_place = self.locator.here().site(op), ops.is_in_place(func) or bool(kwargs.get("inplace"))
+        slots: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        for slot in self._ends.get(site, ()):
+            if in_place and slot not in slots.keys() - {0}:
+                args[0].add_(self._across(args[0]))
+            elif slot in slots:
+                slots[slot] = map_tensors(slots[slot], lambda x: x + self._across(x) if x.is_floating_point() else x)
+        for slot in self._starts.get(site, ()):
+            owner = func.owner if isinstance(func, Routed) and isinstance(func.owner, nn.Module) else None
+            given = slots.get(slot, list(owner.parameters()) if owner else args)
+            with torch.enable_grad():
+                sources = [x.clone() if in_place else x for x in tensors_in(given) if x.requires_grad]
+            self._sources.update({id(source): source for source in sources})
+        if site in self._starts and op in ops.STEPWISE and not in_place:
+            # The derivative of `//` raises.
+            slots = map_tensors(slots, Tensor.detach)
+        return func(*[slots[index] for index in range(len(args))], **{name: slots[name] for name in kwargs})
+
+    def at_loss(self, loss: Tensor) -> Tensor:
+        return loss + self._across(loss) if self._ends_at_loss else loss
+
+    def _across(self, like: Tensor) -> Tensor:
+        zeros: Tensor = compat.raw_apply(_Across, like.detach(), *self._sources.values())
+        return zeros
+
+
+class Antidote(Interceptor):
+    """Keeps NaN and inf from leaving the calls that a finding blames."""
+
+    def __init__(self, model: nn.Module, found: Iterable[Spoilt]) -> None:
+        super().__init__(model)
+        self._kinds: dict[str, str] = {}
+        self._ops: set[str] = set()
+        for spoilt in found:
+            calls: list[Call] = spoilt.leaks or spoilt.calls
+            self._kinds.update({call.site: spoilt.cause.kind for call in calls})
+            self._ops.update(call.op for call in calls)
+
+    def intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        op, _ = ops.name_of(func, kwargs)
+        kind = self._kinds.get(self.locator.here().site(op)) if op in self._ops else None
+        if kind is None:
+            return func(*args, **kwargs)
+        if kind.startswith("nonfinite"):
+            with torch.no_grad():
+                for tensor in tensors_in((args, kwargs)):
+                    if tensor.is_floating_point() and not tensor.isfinite().all():
+                        tensor.data.nan_to_num_(_HARMLESS, _HARMLESS, _HARMLESS)
+            return func(*args, **kwargs)
+
+        target = args[0] if ops.is_in_place(func) else None
+        args, kwargs = map_tensors((args, kwargs), _filtering_gradient)
+        result = func(*args, **kwargs)
+        if kind == "invalid_operation":
+            result = map_tensors(result, lambda x: x.nan_to_num(*[_HARMLESS] * 3) if x.is_floating_point() else x)
+        if target is None or (target is args[0] and result is None):
+            return result
+        return target.copy_(args[0] if result is None else result)
+
+
+def _filtering_gradient(tensor: Tensor) -> Tensor:
+    if not tensor.requires_grad or not torch.is_grad_enabled():
+        return tensor
+    twin = tensor.clone()
+    twin.register_hook(lambda grad: None if grad is None else grad.nan_to_num(0.0, 0.0, 0.0))  # type: ignore[no-untyped-call]
+    return twin

@@ -1,0 +1,126 @@
+"""Turns the witnesses on a path into cuts: the stretch of calls that loses the gradient, and the line to blame."""
+
+from dataclasses import dataclass
+
+from lightning_gradguard.findings import Cause, Kind
+from lightning_gradguard.trace import ops
+from lightning_gradguard.trace.blocks import Effect
+from lightning_gradguard.trace.graph import Call
+from lightning_gradguard.trace.paths import Hop
+
+_UNDERLYING = {"__float__": "float", "__int__": "int", "__index__": "index", "__bool__": "bool"}
+
+
+@dataclass
+class Cut:
+    """The hops from the last value that could use a gradient to the first that could pass one back."""
+
+    hops: list[Hop]
+    cause: Cause
+
+    @property
+    def calls(self) -> list[Call]:
+        return [hop.call for hop in self.hops]
+
+    @property
+    def line(self) -> tuple[str | None, int | None]:
+        return self.cause.file, self.cause.line
+
+
+def cuts_on(path: list[Hop]) -> list[Cut]:
+    """The cuts of one path, the one to lead with first."""
+    cuts, start = [], 0
+    while start < len(path):
+        hop = path[start]
+        if hop.result.sort == "float" and (hop.block is None or hop.block.effect is not Effect.WITNESS):
+            start += 1
+            continue
+        end = _end_of_cut(path, start)
+        cuts.append(Cut(path[start : end + 1], _blame(path[start : end + 1])))
+        start = end + 1
+    # Removing a detach in front of a rounding would change nothing.
+    return sorted(cuts, key=lambda cut: cut.cause.kind == "detached")
+
+
+def _end_of_cut(path: list[Hop], start: int) -> int:
+    """A cut runs on through integers, Python numbers and `no_grad`, and from a detach into any of those."""
+    end = start
+    while True:
+        while end + 1 < len(path) and (path[end].result.sort != "float" or not path[end + 1].call.grad_enabled):
+            end += 1
+        if path[end].result.tracked:
+            return end
+        ahead = end + 1
+        while ahead < len(path) and _only_moves(path[ahead]):
+            ahead += 1
+        follows_detach = _kind(path[end]) == "detached"
+        if ahead == len(path) or not (path[ahead].result.sort == "python" and follows_detach):
+            return end
+        end = ahead
+
+
+def _only_moves(hop: Hop) -> bool:
+    return hop.result.sort == "float" and hop.call.op in ops.REARRANGING | ops.CASTS | ops.DETACHING
+
+
+def _kind(hop: Hop) -> Kind | None:
+    return hop.block.kind if hop.block is not None and hop.block.effect is Effect.WITNESS else None
+
+
+def _blame(cut: list[Hop]) -> Cause:
+    first = cut[0]
+    if first.block is not None and first.block.evidence:
+        return _cause(first, first.block.kind, first.block.evidence)
+    discrete = next((hop for hop in cut if _is_discrete(hop)), None)
+    under_no_grad = not first.call.grad_enabled and not first.call.place.in_distribution
+    if discrete is None or (under_no_grad and discrete is not first and _kind(cut[-1]) is None):
+        return _detached(cut)
+    closer = next(hop for hop in cut[cut.index(discrete) :] if hop.result.sort == "float")
+    op, size = _op(discrete.call), discrete.edge.value.size
+    if _kind(closer) == "hard_where":
+        evidence = f"`{closer.call.op}` sets {closer.result.size} values by a condition on the parameters' output"
+        return _cause(closer, "hard_where", f"{evidence}, and no gradient flows through a condition")
+    if _kind(closer) == "index_rebuild" and not _builds_a_code(discrete, closer):
+        evidence = f"`{op}` turned {size} values into indices, and only those reach the loss, in `{closer.call.op}`"
+        return _cause(discrete, "index_rebuild", evidence)
+    if op in ops.SAMPLERS or discrete.call.place.in_distribution:
+        return _cause(discrete, "discretization", f"`{op}` drew a sample from {size} values, and a draw has no slope")
+    result = {"float": "steps", "bool": "booleans", "int": "integers", "python": "Python values"}[discrete.result.sort]
+    return _cause(discrete, "discretization", f"`{op}` turned {size} values into {result}, which have no slope")
+
+
+def _is_discrete(hop: Hop) -> bool:
+    if hop.result.sort == "python":
+        return hop.call.op in ("__int__", "__index__", "__bool__")
+    if hop.edge.value.sort == "python":
+        return hop.result.sort != "float" or _kind(hop) == "index_rebuild"
+    return hop.result.sort != "float" or _kind(hop) == "discretization"
+
+
+def _builds_a_code(opener: Hop, closer: Hop) -> bool:
+    """Whether the indices serve to bin a value or to write a one-hot code, rather than to pick among data."""
+    if opener.call.op in ops.BUCKETINGS:
+        return True
+    writes = closer.call.op in ("scatter", "setitem", "index_fill", "index_put")
+    floats = [edge.value for edge in closer.call.inputs if edge.value.sort == "float"]
+    return writes and not any(value.tracked for value in floats)
+
+
+def _detached(cut: list[Hop]) -> Cause:
+    call, size = cut[0].call, cut[0].edge.value.size
+    if call.cut_checkpoint is not None:
+        evidence = "no input of this reentrant checkpoint requires grad, so nothing inside it joins the graph"
+        return call.cut_checkpoint.cause("detached", "checkpoint", evidence)
+    if not call.grad_enabled and call.op not in ops.DETACHING:
+        evidence = f"`{call.op}` read {size} values while gradients were turned off, and its result reaches the loss"
+        return call.place.at_grad_switch().cause("detached", "no_grad", evidence)
+    evidence = f"`{_op(call)}` passed {size} values on to the loss without their history"
+    return _cause(cut[0], "detached", evidence)
+
+
+def _cause(hop: Hop, kind: Kind, evidence: str) -> Cause:
+    return hop.call.place.cause(kind, _op(hop.call), evidence)
+
+
+def _op(call: Call) -> str:
+    return _UNDERLYING.get(call.op, call.op.removeprefix("set_"))

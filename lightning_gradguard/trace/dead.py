@@ -1,0 +1,167 @@
+"""Tells dead parameters from idle ones, and groups them by cause."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+
+from lightning_gradguard.findings import Cause
+from lightning_gradguard.trace.blocks import Block, Judge
+from lightning_gradguard.trace.cuts import Cut, cuts_on
+from lightning_gradguard.trace.escapes import link_escapes
+from lightning_gradguard.trace.graph import Call, Record
+from lightning_gradguard.trace.paths import Hop, Routes, find_routes, hops
+
+# Each round frees the parameters behind one more zero that is about to move.
+_ROUNDS = 12
+
+
+@dataclass
+class Dead:
+    """Parameters with a witness. `paths` holds the cuts on the way to the loss, once for each distinct way."""
+
+    cause: Cause
+    parameters: list[str] = field(default_factory=list)
+    paths: list[list[Cut]] = field(default_factory=list)
+    #: Parameters that only multiply a zero which this cause makes.
+    consequences: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Idle:
+    """Why parameters without a witness get no gradient."""
+
+    reason: str
+    cause: Cause | None = None
+
+
+@dataclass
+class Circumstances:
+    """What the record cannot show."""
+
+    #: Parameters that nothing trains.
+    frozen: Collection[str] = ()
+    #: Parameters that are idle even with a witness, with the reason.
+    excused: Mapping[str, str] = field(default_factory=dict)
+    #: Parameters that began equal to a namesake, and whether that shows them to be copies of one that is trained.
+    copies: Mapping[str, bool] = field(default_factory=dict)
+    was_live: Callable[[str], bool] = lambda name: False
+
+
+def explain_dead(record: Record, names: Collection[str], known: Circumstances) -> tuple[list[Dead], dict[str, Idle]]:
+    """Sort `names`, which must be all the parameters that got no gradient in the recorded step."""
+    if not record.losses:
+        return [], dict.fromkeys(names, Idle("the step gave no loss"))
+    link_escapes(record, [value for name in names for value in record.parameters.get(name, ())])
+    judge = Judge(record, known.frozen, known.was_live)
+    excused = dict.fromkeys(record.edited, "the step itself updates it") | dict(known.excused)
+
+    idle: dict[str, Idle] = {}
+    firsts: dict[str, Hop] = {}
+    waiting: dict[str, Block] = {}
+    for _ in range(_ROUNDS):
+        stuck = [name for name in names if name not in idle]
+        judge.stuck = judge.bits(stuck)
+        routes = find_routes(record, judge, judge.stuck)
+        firsts = {}
+        for name in stuck:
+            found = [routes[value] for value in record.parameters.get(name, ()) if value in routes]
+            if first := _witness_path(found):
+                firsts[name] = first
+            else:
+                idle[name] = _idle(found, name in record.parameters)
+                waiting.update({name: each.open_at[1] for each in found if each.open_at})
+        if len(firsts) == len(stuck):
+            break
+    else:
+        idle.update(dict.fromkeys(firsts, Idle("it waits behind a long chain of zeros that can still move")))
+        firsts = {}
+
+    groups = _grouped(firsts, waiting)
+    for group in groups:
+        for name in group.consequences:
+            idle.pop(name, None)
+    dead = []
+    for group in groups:
+        if reason := _excuse(group, record, excused, known.copies):
+            idle.update(dict.fromkeys(group.parameters + group.consequences, Idle(reason)))
+        else:
+            dead.append(group)
+    return dead, idle
+
+
+def _witness_path(found: list[Routes]) -> Hop | None:
+    if any(routes.open for routes in found):
+        return None
+    return next((routes.first for routes in found if routes.first is not None), None)
+
+
+def _idle(found: list[Routes], read: bool) -> Idle:
+    if not found:
+        evidence = "nothing that is computed from it reaches the loss" if read else "the step does not use it"
+        return Idle(evidence, Cause("unused", None, None, None, None, (), evidence))
+    shut = next((routes.open_at if routes.open else routes.shut_at for routes in found), None)
+    if shut is None:
+        return Idle("its paths to the loss cancel, or its gradient is cleared before the optimizer step")
+    call, block = shut
+    where = call.place.user_line
+    return Idle(block.evidence + (f" ({where[0].replace(chr(92), '/').rpartition('/')[2]}:{where[1]})" if where else ""))
+
+
+def _grouped(firsts: dict[str, Hop], waiting: dict[str, Block]) -> list[Dead]:
+    groups: dict[tuple[object, ...], Dead] = {}
+    by_call: dict[Call, Dead] = {}
+    starts: dict[int, Hop | None] = {}
+    known_cuts: dict[int, list[Cut]] = {}
+    products: dict[str, list[Cut]] = {}
+
+    def add(name: str, cuts: list[Cut]) -> None:
+        cause = cuts[0].cause
+        group = groups.setdefault((cause.kind, cause.file, cause.line, cause.file or cause.module), Dead(cause))
+        group.parameters.append(name)
+        if not any(cuts is path for path in group.paths):
+            group.paths.append(cuts)
+            by_call.update({call: group for cut in cuts for call in cut.calls})
+
+    for name, first in firsts.items():
+        start = _first_cut(first, starts)
+        if id(start) not in known_cuts:
+            known_cuts[id(start)] = cuts_on(list(hops(start)))
+        cuts = known_cuts[id(start)]
+        block = cuts[0].hops[0].block
+        if block is not None and block.zero_makers:
+            products[name], waiting[name] = cuts, block
+        else:
+            add(name, cuts)
+    # The weight behind a dead ReLU only ever meets zeros: it belongs to that finding, and is no second cause.
+    for name, block in waiting.items():
+        group = next((by_call[maker] for maker in block.zero_makers if maker in by_call), None)
+        if group is not None:
+            group.consequences.append(name)
+        elif name in products:
+            add(name, products[name])
+    return list(groups.values())
+
+
+def _first_cut(first: Hop, starts: dict[int, Hop | None]) -> Hop | None:
+    """The hop at which a path's first cut begins. Paths share their tails, so each hop is walked once."""
+    walked, start = [], None
+    for hop in hops(first):
+        if id(hop) in starts or hop.block is not None or hop.result.sort != "float":
+            start = starts.get(id(hop), hop)
+            break
+        walked.append(id(hop))
+    starts.update(dict.fromkeys(walked, start))
+    return start
+
+
+def _excuse(group: Dead, record: Record, excused: Mapping[str, str], copies: Mapping[str, bool]) -> str | None:
+    if all(loss.zero for loss in record.losses):
+        return "the loss is already zero"
+    reasons = [excused[name] for name in group.parameters if name in excused]
+    # A moving average leaves some of its tensors as they were, so one that moved speaks for those detached with it.
+    if reasons and (group.cause.kind == "detached" or len(reasons) == len(group.parameters)):
+        return reasons[0]
+    shown = [copies.get(name) for name in group.parameters]
+    if group.cause.kind == "detached" and None not in shown and any(shown):
+        return "it began as a copy of a module that is being trained, as a target network does"
+    group.parameters = [name for name in group.parameters if name not in excused]
+    return None

@@ -1,0 +1,187 @@
+"""Follows values that left their tensors for Python numbers, lists or NumPy, until they come back.
+
+Numbers cannot be marked without changing their type, so the link is read from the source: starting at the
+expression that took the number out, which names hold something computed from it, and which later call reads one?
+"""
+
+import ast
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+
+from lightning_gradguard.trace import source
+from lightning_gradguard.trace.graph import Call, Edge, Record, Value
+from lightning_gradguard.trace.places import Place
+from lightning_gradguard.trace.source import Spot
+
+PYTHON = "python"
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<lambda>")
+_STORING_METHODS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put"}
+_CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
+# A number that is not back after this many candidate calls went to a log. The bound keeps the search linear.
+_REACH = 5000
+
+
+@dataclass
+class _Slice:
+    """What one function computes from the number."""
+
+    seed: ast.AST
+    names: set[str] = field(default_factory=set)
+    #: Statements that run or not depending on it.
+    steered: set[ast.AST] = field(default_factory=set)
+
+
+class _Spread:
+    """Everything in the functions of one call stack that is computed from the number taken out at its end."""
+
+    def __init__(self, place: Place) -> None:
+        self._slices: dict[tuple[str, int], _Slice] = {}
+        self._attributes: set[str] = set()
+        self._verdicts: dict[tuple[Place, bool], bool] = {}
+        self.readable = bool(place.spots) and bool(source.enclosing(place.spots[-1]))
+        for spot in _statement_spots(place):
+            nodes = source.enclosing(spot)
+            if not nodes or not self._follow(_scope(nodes), self._slices.setdefault(_key(spot), _Slice(nodes[-1]))):
+                break
+
+    def reaches(self, call: Call) -> bool:
+        # A call can only be handed the number as a Python argument, or inside a tensor of unknown origin.
+        open_to_it = call.takes_python or call.op in _CONSTRUCTORS or any(map(_is_foreign, call.inputs))
+        if not self.readable:
+            return call.op in _CONSTRUCTORS or any(map(_is_foreign, call.inputs))
+        key = (call.place, open_to_it)
+        if key not in self._verdicts:
+            self._verdicts[key] = any(self._reaches(spot, open_to_it) for spot in call.place.spots)
+        return self._verdicts[key]
+
+    def _reaches(self, spot: Spot, open_to_it: bool) -> bool:
+        nodes = source.enclosing(spot)
+        if not nodes:
+            return False
+        found = self._slices.get(_key(spot)) or _Slice(ast.Pass())
+        if found.steered.intersection(nodes):
+            return True
+        # An assignment to a subscript is positioned at its target, but reads the whole statement.
+        stored = isinstance(getattr(nodes[-1], "ctx", None), ast.Store)
+        return open_to_it and self._reads(_evaluated(nodes[-2] if stored else nodes[-1]), found)
+
+    def _follow(self, scope: ast.AST, found: _Slice) -> bool:
+        """Grow the slice until it is stable, and say whether the function returns any of it."""
+        returned, size = False, -1
+        while size < (size := len(found.names) + len(found.steered) + len(self._attributes)):
+            for node in ast.walk(scope):
+                if not (node is found.seed or node in found.steered or self._reads(_inputs(node), found)):
+                    continue
+                returned |= isinstance(node, (ast.Return, ast.Yield))
+                if isinstance(node, (ast.If, ast.While)):
+                    found.steered.update(node.body, node.orelse)
+                elif isinstance(node, ast.IfExp):
+                    found.steered.update((node.body, node.orelse))
+                for target in _targets(node):
+                    self._store(target, found)
+        return returned
+
+    def _reads(self, expressions: Iterable[ast.AST], found: _Slice) -> bool:
+        return any(
+            node is found.seed
+            or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in found.names)
+            or (isinstance(node, ast.Attribute) and node.attr in self._attributes)
+            for expression in expressions
+            for node in ast.walk(expression)
+        )
+
+    def _store(self, target: ast.AST, found: _Slice) -> None:
+        if isinstance(target, ast.Name):
+            found.names.add(target.id)
+        elif isinstance(target, ast.Attribute):
+            self._attributes.add(target.attr)
+        elif isinstance(target, (ast.Subscript, ast.Starred)):
+            self._store(target.value, found)
+        elif isinstance(target, (ast.Tuple, ast.List)):
+            for part in target.elts:
+                self._store(part, found)
+
+
+def link_escapes(record: Record, sources: Iterable[Value]) -> None:
+    """Make each number computed from `sources` an input of the first later call that uses it and reaches a loss."""
+    derived = set(sources)
+    for call in record.calls:
+        if any(edge.value in derived for edge in call.inputs) or any(map(_is_foreign, call.inputs)):
+            derived.update(call.outputs)
+
+    spreads: dict[Place, _Spread] = {}
+    reaching = set(record.losses)
+    later: list[Call] = []
+    # Backwards, since one number may reach the loss only through a later one.
+    for call in reversed(record.calls):
+        number = call.outputs[0]
+        if number.sort == PYTHON and number in derived:
+            spread = spreads[call.place] = spreads.get(call.place) or _Spread(call.place)
+            user = next(filter(spread.reaches, reversed(later[-_REACH:])), None)
+            if user is not None:
+                user.inputs.append(Edge(PYTHON, number))
+                reaching.add(number)
+        if reaching.intersection(call.outputs):
+            reaching.update(edge.value for edge in call.inputs)
+            if number.sort != PYTHON:
+                later.append(call)
+    for loss in record.losses:
+        _link_rebuilt_loss(record, loss, derived)
+
+
+def _link_rebuilt_loss(record: Record, loss: Value, derived: set[Value]) -> None:
+    """A loss that no recorded call made, as from `torch.from_numpy`, holds the last number that was taken out."""
+    numbers = [call for call in record.calls if call.outputs[0].sort == PYTHON and call.outputs[0] in derived]
+    if loss.call is None and loss.name is None and numbers:
+        loss.call = Call("tensor", numbers[-1].place, [Edge(PYTHON, numbers[-1].outputs[0])], [loss], implicit=True)
+        record.calls.append(loss.call)
+
+
+def _is_foreign(edge: Edge) -> bool:
+    value = edge.value
+    return (value.call is None and value.name is None) or (value.call is not None and value.call.implicit)
+
+
+def _statement_spots(place: Place) -> Iterator[Spot]:
+    """The frames from the inside out. A comprehension belongs to the function that it is written in."""
+    last: CodeType | None = None
+    for spot in reversed(place.spots):
+        if last is None or last.co_name not in _COMPREHENSIONS:
+            yield spot
+        last = spot.code
+
+
+def _scope(nodes: tuple[ast.AST, ...]) -> ast.AST:
+    return next((node for node in reversed(nodes) if isinstance(node, source.FUNCTIONS)), nodes[0])
+
+
+def _key(spot: Spot) -> tuple[str, int]:
+    return spot.code.co_filename, getattr(_scope(source.enclosing(spot)), "lineno", 0)
+
+
+def _evaluated(node: ast.AST) -> list[ast.AST]:
+    """The expression itself, or for a statement with a body, its header."""
+    return _inputs(node) if hasattr(node, "body") and isinstance(node, ast.stmt) else [node]
+
+
+def _inputs(node: ast.AST) -> list[ast.AST]:
+    """What decides the targets or the control flow of a node."""
+    if isinstance(node, (ast.If, ast.While, ast.IfExp)):
+        return [node.test]
+    if isinstance(node, (ast.For, ast.comprehension)):
+        return [node.iter]
+    if isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.NamedExpr, ast.Return, ast.Yield, ast.Expr)):
+        return [node]
+    return []
+
+
+def _targets(node: ast.AST) -> list[ast.AST]:
+    if isinstance(node, ast.Assign):
+        return list(node.targets)
+    if isinstance(node, (ast.AugAssign, ast.AnnAssign, ast.NamedExpr, ast.For, ast.comprehension)):
+        return [node.target]
+    call = node.value if isinstance(node, ast.Expr) else None
+    if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr in _STORING_METHODS:
+        return [call.func.value]
+    return []

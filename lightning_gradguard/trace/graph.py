@@ -1,0 +1,156 @@
+"""The record of one step: values, the calls between them, and a summary of each gradient. It holds no activations."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lightning_gradguard.detect.verdicts import elements
+from lightning_gradguard.trace.ops import Slot
+from lightning_gradguard.trace.places import Place
+
+Sort = Literal["float", "int", "bool", "python"]
+
+
+class Range:
+    """The smallest and largest element of a tensor; both are NaN if any element is."""
+
+    __slots__ = ("_bounds", "size")
+
+    def __init__(self, tensor: Tensor) -> None:
+        part = elements(tensor)
+        self.size = part.numel()
+        self._bounds: Tensor | tuple[float, float] = (0.0, 0.0)
+        if self.size:
+            low, high = torch.aminmax(part)
+            # On an accelerator, reading a number would stall the step once for each operation.
+            self._bounds = (low.item(), high.item()) if part.is_cpu else torch.stack([low, high])
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        if isinstance(self._bounds, Tensor):
+            low, high = self._bounds.tolist()
+            self._bounds = (low, high)
+        return self._bounds
+
+    @property
+    def zero(self) -> bool:
+        return self.bounds == (0, 0)
+
+    @property
+    def finite(self) -> bool:
+        return all(map(math.isfinite, self.bounds))
+
+    @property
+    def has_nan(self) -> bool:
+        return any(map(math.isnan, self.bounds))
+
+    @property
+    def peak(self) -> float:
+        return max(map(abs, self.bounds))
+
+    def __str__(self) -> str:
+        low, high = self.bounds
+        return f"equal to {low:.3g}" if low == high else f"between {low:.3g} and {high:.3g}"
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """The contents of one tensor between two edits, or a number that left a tensor for Python."""
+
+    sort: Sort
+    dtype: torch.dtype | None = None
+    #: Whether autograd follows it.
+    tracked: bool = False
+    range: Range | None = None
+    #: None for what the step did not compute: parameters, buffers, the batch.
+    call: "Call | None" = None
+    #: The name of a parameter, a buffer or a batch entry.
+    name: str | None = None
+    is_parameter: bool = False
+    #: The gradient that came back to it, if any did.
+    received: Range | None = None
+    #: Where it is NaN or inf. Kept only when such values are looked for, and only if there are any.
+    spoilt: Tensor | None = None
+    #: Whether the gradient that came back was zero wherever the value is NaN or inf.
+    spoilt_unused: bool = False
+    #: For the result of an `autograd.Function`, the same contents as its body computed them.
+    inner: "Value | None" = None
+
+    @property
+    def size(self) -> int:
+        return self.range.size if self.range else 0
+
+    @property
+    def zero(self) -> bool:
+        return self.range is not None and self.range.size > 0 and self.range.zero
+
+    @property
+    def finite(self) -> bool:
+        return self.range is None or self.range.finite
+
+    @property
+    def live(self) -> bool:
+        return self.received is not None and not self.received.zero
+
+
+@dataclass(eq=False, slots=True)
+class Edge:
+    """One argument of a call."""
+
+    slot: Slot
+    value: Value
+    #: Whether the autograd graph leads from the call back to this argument.
+    linked: bool = False
+    #: Whether the backward pass went along that link, so that `sent` being None means that it sent nothing.
+    visited: bool = False
+    sent: Range | None = None
+    #: How many elements of the sent gradient were NaN or inf, and whether the result's gradient was zero for all.
+    spoilt: int = 0
+    spoilt_unused: bool = False
+    has_zeros: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    op: str
+    place: Place
+    inputs: list[Edge]
+    outputs: list[Value] = field(default_factory=list)
+    grad_enabled: bool = True
+    in_place: bool = False
+    #: Whether it was inferred from the graph or from shared memory, and so cannot be intercepted.
+    implicit: bool = False
+    #: The `autograd.Function` whose `apply` this is.
+    function: type | None = None
+    #: The reentrant checkpoint around it, if that is cut off from the graph.
+    cut_checkpoint: Place | None = None
+    #: Whether an argument is a Python number, a list of them or an array; and whether one is the number zero.
+    takes_python: bool = False
+    takes_zero: bool = False
+
+    @property
+    def site(self) -> str:
+        return self.place.site(self.op)
+
+
+@dataclass
+class Record:
+    """The calls of one step in the order they ran, which puts each value's producer before its users."""
+
+    calls: list[Call] = field(default_factory=list)
+    losses: list[Value] = field(default_factory=list)
+    parameters: dict[str, list[Value]] = field(default_factory=dict)
+    #: Parameters that the step itself edited.
+    edited: set[str] = field(default_factory=set)
+    #: Why the record stops short, if it does.
+    failure: str | None = None
+
+    def users(self) -> dict[Value, list[tuple[Call, Edge]]]:
+        users: dict[Value, list[tuple[Call, Edge]]] = {}
+        for call in self.calls:
+            for edge in call.inputs:
+                users.setdefault(edge.value, []).append((call, edge))
+        return users

@@ -1,0 +1,144 @@
+"""Joins recorded calls to the autograd graph, and notes the gradient that passes each of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_gradguard import compat
+from lightning_gradguard.trace.graph import Call, Edge, Range, Value
+
+_Grads = Sequence[Tensor | None]
+CAPTURED = "captured"
+
+
+class Joiner:
+    """Marks the node of each recorded value, and hooks the nodes in between.
+
+    The hooks live and die with the step's own graph, and refer to no tensor and no node.
+    """
+
+    def __init__(self, value_of: Callable[[Tensor], Value], nonfinite: bool) -> None:
+        self._value_of, self._nonfinite = value_of, nonfinite
+        self._key = object()
+        #: False during `autograd.grad`, whose gradients are values of the forward pass.
+        self.listening = True
+
+    def mark(self, tensor: Tensor, value: Value) -> None:
+        node: Any = tensor.grad_fn
+        if node is not None:
+            node.metadata.setdefault(self._key, {})[tensor.output_nr] = value
+            node.register_prehook(partial(self._note_received, value, tensor.output_nr))
+
+    def marked(self, tensor: Tensor) -> Value | None:
+        node: Any = tensor.grad_fn
+        value: Value | None = None if node is None else node.metadata.get(self._key, {}).get(tensor.output_nr)
+        return value
+
+    def join(self, call: Call, results: Sequence[Tensor], twins: Mapping[Value, Edge] | None = None) -> None:
+        """Link the call's inputs by walking from its results back to marked nodes, then mark the results.
+
+        `twins` gives the input that each value of a recomputation stands for.
+        """
+        fresh = [tensor.grad_fn for tensor in results if tensor.grad_fn is not None and self.marked(tensor) is None]
+        pending: list[Any] = list(dict.fromkeys(fresh))
+        seen = set(pending)
+        edges: dict[Value, list[Edge]] = {}
+        for edge in call.inputs:
+            edges.setdefault(edge.value, []).append(edge)
+        edges.update({value: [edge] for value, edge in (twins or {}).items() if value not in edges})
+        while pending:
+            node = pending.pop()
+            exits = []
+            for position, (earlier, number) in enumerate(node.next_functions):
+                if earlier is None:
+                    continue
+                value = self._value_at(earlier, number)
+                if value is None:
+                    if earlier not in seen:
+                        seen.add(earlier)
+                        pending.append(earlier)
+                    continue
+                if value not in edges:
+                    edges[value] = [Edge(CAPTURED, value)]
+                    call.inputs += edges[value]
+                for edge in edges[value]:
+                    edge.linked = True
+                    exits.append((position, edge))
+            if exits:
+                node.register_hook(partial(self._note_sent, exits))
+        for tensor, value in zip(results, call.outputs, strict=True):
+            self.mark(tensor, value)
+
+    def _value_at(self, node: Any, number: int) -> Value | None:
+        if type(node).__name__ == "AccumulateGrad":
+            return self._value_of(node.variable)
+        value: Value | None = node.metadata.get(self._key, {}).get(number)
+        return value
+
+    def _note_received(self, value: Value, number: int, grads: _Grads) -> None:
+        grad = grads[number]
+        if not self.listening or grad is None:
+            return
+        with compat.without_modes():
+            value.received = _stronger(value.received, summary(grad))
+            if value.spoilt is not None and _is_dense(grad) and grad.shape == value.spoilt.shape:
+                value.spoilt_unused = not (value.spoilt & (grad != 0)).any()
+
+    def _note_sent(self, exits: list[tuple[int, Edge]], sent: _Grads, received: _Grads) -> None:
+        if not self.listening:
+            return
+        with compat.without_modes():
+            for position, edge in exits:
+                grad, edge.visited = sent[position], True
+                if grad is None:
+                    continue
+                edge.sent = _stronger(edge.sent, summary(grad))
+                if self._nonfinite and _is_dense(grad):
+                    edge.has_zeros = not grad.all()
+                    if edge.sent is not None and not edge.sent.finite:
+                        spoilt = ~grad.isfinite()
+                        edge.spoilt, edge.spoilt_unused = int(spoilt.sum()), _all_unused(spoilt, received[0])
+
+
+def cannot_backward(loss: Tensor) -> bool:
+    """Whether the graph holds an operation whose derivative raises, as that of `//` does."""
+    pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if type(node).__name__ == "NotImplemented":
+            return True
+        earlier = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= earlier
+        pending += earlier
+    return False
+
+
+def summary(tensor: Tensor) -> Range | None:
+    try:
+        return Range(tensor)
+    except (RuntimeError, TypeError):  # quantized, meta and other tensors that have no minimum
+        return None
+
+
+def _stronger(old: Range | None, new: Range | None) -> Range | None:
+    """Over several backward passes, a spoilt gradient counts before a live one, and that before zero."""
+    if old is None or new is None:
+        return old or new
+    return new if old.zero or (old.finite and not new.finite) else old
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _all_unused(spoilt: Tensor, received: Tensor | None) -> bool:
+    if received is None or not _is_dense(received):
+        return False
+    if received.shape == spoilt.shape:
+        return not (spoilt & (received != 0)).any()
+    # After a reduction or a broadcast the positions cannot be matched, and any unused element may be the source.
+    return not received.all()

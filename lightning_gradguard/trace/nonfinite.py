@@ -1,0 +1,181 @@
+"""Follows NaN and inf from the parameters' gradients to where they were made."""
+
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from lightning_gradguard.findings import Cause
+from lightning_gradguard.trace import ops
+from lightning_gradguard.trace.graph import Call, Edge, Record, Value
+
+_Users = dict[Value, list[tuple[Call, Edge]]]
+_MOVING = ops.REARRANGING | ops.JOINING | ops.DETACHING | ops.SELECTIONS | ops.LOOKUPS
+# Downstream of a maker, a mask is looked for among this many values.
+_MASK_REACH = 2000
+
+
+@dataclass
+class Spoilt:
+    """Parameters whose gradients one cause makes non-finite."""
+
+    cause: Cause
+    parameters: list[str] = field(default_factory=list)
+    #: The calls to change in order to prove it.
+    calls: list[Call] = field(default_factory=list)
+    #: The calls whose backward pass turns the zero gradient of an unused element into NaN.
+    leaks: list[Call] = field(default_factory=list)
+
+
+def explain_nonfinite(record: Record, names: Collection[str]) -> list[Spoilt]:
+    """Find the causes for `names`, the parameters whose gradient was not finite in the recorded step."""
+    bits = {name: 1 << index for index, name in enumerate(names)}
+    reached = {value: bits[name] for name in names for value in record.parameters.get(name, ())}
+    users = record.users()
+    groups: dict[tuple[object, ...], Spoilt] = {}
+    affected: dict[tuple[object, ...], int] = {}
+    carriers = []
+    # A spoilt gradient is followed against its flow: from each parameter to the call that received a finite one.
+    for call in record.calls:
+        spoilt = [edge for edge in call.inputs if edge.sent and not edge.sent.finite and edge.value in reached]
+        parameters = 0
+        for edge in spoilt:
+            parameters |= reached[edge.value]
+        if not parameters:
+            continue
+        passed_on = [value for value in call.outputs if value.received and not value.received.finite]
+        reached.update(dict.fromkeys(passed_on, parameters))
+        if passed_on:
+            carriers.append(call)
+            continue
+        cause, culprits = _cause(call, spoilt, users, record)
+        key = (cause.kind, cause.file, cause.line, cause.evidence if cause.kind.startswith("nonfinite") else None)
+        group = groups.setdefault(key, Spoilt(cause))
+        group.calls += culprits
+        group.leaks += [call] if cause.kind == "masked_nonfinite" else []
+        affected[key] = affected.get(key, 0) | parameters
+
+    for key, group in groups.items():
+        group.parameters = [name for name in names if bits[name] & affected[key]]
+        if group.leaks:
+            # Once the first leak is stopped, the zero goes on to meet the same NaN in the calls before it.
+            group.leaks += [call for call in carriers if _touches_spoilt(call) and call.op not in _MOVING]
+    return list(groups.values())
+
+
+def _cause(maker: Call, spoilt: list[Edge], users: _Users, record: Record) -> tuple[Cause, list[Call]]:
+    count = max(edge.spoilt for edge in spoilt)
+    origin = _origin(maker, record) if _touches_spoilt(maker) else None
+    unused = [value.spoilt_unused for value in maker.outputs if not value.finite]
+    unused = unused or [edge.spoilt_unused for edge in spoilt]
+    if maker.function is not None and origin is None:
+        evidence = f"`{maker.op}.backward` received a finite gradient and returned {count} NaN or inf"
+        return maker.place.cause("custom_backward", maker.op, evidence), [maker]
+
+    mask = _mask(maker, users) if all(unused) and all(loss.finite for loss in record.losses) else None
+    if mask is not None:
+        computed = origin is not None and origin.call is not None and _computes(origin.call)
+        blamed = origin.call if origin is not None and origin.call is not None and computed else maker
+        source = f" from {_describe(origin)}" if origin is not None and origin.name else ""
+        fault = f"has NaN or inf{source}" if origin is not None else "has an infinite slope"
+        evidence = (
+            f"`{blamed.op}` {fault} at elements that `{mask.op}` leaves out of the loss, "
+            f"and their zero gradient came back as {count} NaN or inf"
+        )
+        return blamed.place.cause("masked_nonfinite", blamed.op, evidence), [maker]
+    if origin is None:
+        inputs = " and ".join(str(edge.value.range) for edge in spoilt[:2])
+        evidence = f"`{maker.op}` is finite on inputs {inputs}, but its slope is not: it sent back {count} NaN or inf"
+        return maker.place.cause("singular_derivative", maker.op, evidence), [maker]
+    return _forward_cause(origin, users, maker)
+
+
+def _forward_cause(origin: Value, users: _Users, maker: Call) -> tuple[Cause, list[Call]]:
+    held = f"{_count(origin)} {'NaN' if origin.range and origin.range.has_nan else 'inf'} among {origin.size} values"
+    call = origin.call
+    if call is not None:
+        inputs = " and ".join(str(edge.value.range) for edge in call.inputs[:2] if edge.value.size)
+        if any(edge.value.range and not edge.value.size for edge in call.inputs):
+            inputs = "that are empty"
+        dtype = str(origin.dtype).removeprefix("torch.")
+        evidence = f"`{call.op}` made {held} in {dtype}" + (f", from inputs {inputs}" if inputs else "")
+        return call.place.cause("invalid_operation", call.op, evidence), [call]
+    readers = [call for call, _ in users.get(origin, ())]
+    first = next((call for call in readers if any(not value.finite for value in call.outputs)), maker)
+    evidence = f"{_describe(origin)} held {held} before the step used it"
+    kind = "nonfinite_parameter" if origin.is_parameter else "nonfinite_input"
+    return first.place.cause(kind, first.op, evidence), readers  # type: ignore[arg-type]
+
+
+def _origin(maker: Call, record: Record) -> Value:
+    """The first value on the way to the maker that was not finite. A NaN is followed before an inf."""
+    value = _worst([*maker.outputs, *(edge.value for edge in maker.inputs)])
+    assert value is not None
+    while True:
+        if value.inner is not None and not value.inner.finite:
+            value = value.inner
+        call = value.call
+        earlier = _worst([edge.value for edge in call.inputs]) if call else None
+        if call is None or earlier is None:
+            return value
+        # An inf that was put there on purpose, as in an attention mask, is not the fault: making NaN of it is.
+        if value.range and value.range.has_nan and _is_deliberate(earlier):
+            return value
+        value = earlier
+
+
+def _worst(values: list[Value]) -> Value | None:
+    spoilt = [value for value in values if not value.finite]
+    nans = [value for value in spoilt if value.range and value.range.has_nan]
+    return next(iter(nans or [value for value in spoilt if not _is_deliberate(value)] or spoilt), None)
+
+
+def _is_deliberate(value: Value) -> bool:
+    """Whether an inf goes back to a constant in the code, or to a buffer."""
+    while value.range is not None and not value.range.has_nan:
+        if value.call is None:
+            return value.name is None or value.name.startswith("the buffer")
+        earlier = next((edge.value for edge in value.call.inputs if not edge.value.finite), None)
+        if earlier is None:
+            return not _computes(value.call)
+        value = earlier
+    return False
+
+
+def _computes(call: Call) -> bool:
+    """Whether the call can make a NaN or inf of its own, rather than write one that it was given."""
+    return bool(call.inputs) and call.op not in _MOVING and call.op not in ("fill", "pad", "triu", "tril")
+
+
+def _mask(maker: Call, users: _Users) -> Call | None:
+    """The nearest later call that leaves elements out, and so gives them a gradient of zero."""
+    pending, seen = deque(maker.outputs), set(maker.outputs)
+    while pending and len(seen) < _MASK_REACH:
+        for call, edge in users.get(pending.popleft(), ()):
+            if edge.sent is None:
+                continue
+            if edge.has_zeros and _drops(call, edge):
+                return call
+            pending += [value for value in call.outputs if value not in seen]
+            seen.update(call.outputs)
+    return maker if maker.op in ops.DROPPING else None
+
+
+def _drops(call: Call, edge: Edge) -> bool:
+    if call.op == "mul":
+        factors = [other.value for other in call.inputs if other is not edge and not other.value.tracked]
+        return any(factor.range is not None and factor.range.bounds[0] == 0 for factor in factors)
+    return call.op in ops.DROPPING or (not edge.value.finite and all(value.finite for value in call.outputs))
+
+
+def _touches_spoilt(call: Call) -> bool:
+    return any(not value.finite for value in (*call.outputs, *(edge.value for edge in call.inputs)))
+
+
+def _count(value: Value) -> int | str:
+    return "some" if value.spoilt is None else int(value.spoilt.sum())
+
+
+def _describe(value: Value) -> str:
+    if value.is_parameter:
+        return f"the parameter `{value.name}`"
+    return value.name or "a tensor from outside the step"

@@ -1,0 +1,92 @@
+"""Finds, for each parameter, the path to the loss that says most about it. Linear in the size of the record."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lightning_gradguard.trace import ops
+from lightning_gradguard.trace.blocks import Block, Effect, Judge
+from lightning_gradguard.trace.graph import Call, Edge, Record, Value
+
+# Between paths with equally many blocks, the likelier mistake wins. A detach is last since it is so often meant.
+_RANK = {
+    "custom_backward": 1,
+    "hard_where": 2,
+    "discretization": 3,
+    "saturation": 4,
+    "underflow": 4,
+    "zero_factor": 5,
+    "detached": 6,
+    "index_rebuild": 7,
+}
+_DETACHED_TARGET = 8
+
+
+class Hop(NamedTuple):
+    """One call on a path, and the rest of the path after it."""
+
+    call: Call
+    edge: Edge
+    result: Value
+    block: Block | None
+    rest: "Hop | None"
+
+
+@dataclass(slots=True)
+class Routes:
+    """The best paths from one value to the loss."""
+
+    #: Whether a path has no witness on it, and then the first call that shuts that path, if any does.
+    open: bool = False
+    open_at: tuple[Call, Block] | None = None
+    #: The cost and first hop of the cheapest path that nothing but witnesses shuts.
+    cost: tuple[int, int] | None = None
+    first: Hop | None = None
+    #: Any call that shuts a path for an innocent reason.
+    shut_at: tuple[Call, Block] | None = None
+
+
+def find_routes(record: Record, judge: Judge, among: int) -> dict[Value, Routes]:
+    """The routes of every value that reaches a loss and is computed from one of the parameters `among`."""
+    routes = {loss: Routes(open=True, cost=(0, 0)) for loss in record.losses}
+    for call in reversed(record.calls):
+        for result in call.outputs:
+            after = routes.get(result)
+            if after is None:
+                continue
+            for edge in call.inputs:
+                if judge.sources(edge.value) & among:
+                    hop = Hop(call, edge, result, judge.block(call, edge, result), after.first)
+                    _extend(routes.setdefault(edge.value, Routes()), after, hop)
+    return routes
+
+
+def hops(first: Hop | None) -> Iterator[Hop]:
+    while first is not None:
+        yield first
+        first = first.rest
+
+
+def _extend(routes: Routes, after: Routes, hop: Hop) -> None:
+    block = hop.block
+    if block is not None and block.effect is not Effect.WITNESS:
+        routes.shut_at = (hop.call, block)
+        if block.effect is Effect.IDLE and after.open:
+            routes.open, routes.open_at = True, routes.shut_at
+        return
+    routes.shut_at = routes.shut_at or after.shut_at
+    if block is None and after.open:
+        routes.open, routes.open_at = True, routes.open_at or after.open_at
+    if after.cost is None:
+        return
+    cost = after.cost if block is None else (after.cost[0] + 1, after.cost[1] + _rank(hop, block))
+    if routes.cost is None or cost <= routes.cost:
+        routes.cost, routes.first = cost, hop
+
+
+def _rank(hop: Hop, block: Block) -> int:
+    if block.kind == "detached" and hop.rest is not None:
+        user = hop.rest.call.op
+        if user.endswith(("_loss", "_entropy", "_logits", "_div", "_similarity")) and user not in ops.PRODUCTS:
+            return _DETACHED_TARGET
+    return _RANK[block.kind]

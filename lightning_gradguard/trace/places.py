@@ -1,0 +1,139 @@
+"""Where a call was made: its module, its stack, and the user's own line in it."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from lightning_gradguard import compat
+from lightning_gradguard.findings import Cause, Frame, Kind
+from lightning_gradguard.trace import source
+from lightning_gradguard.trace.source import Spot
+
+_T = TypeVar("_T")
+_OURS = str(Path(__file__).parent.parent) + os.sep
+_TORCH = str(Path(torch.__file__).parent) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_TORCH_MODELS = tuple(
+    _TORCH + part.replace("/", os.sep) for part in ("nn/modules/", "nn/utils/", "distributions/", "ao/")
+)
+_INSTALLED = {"site-packages", "dist-packages"}
+_FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
+
+
+@dataclass(eq=False)
+class Place:
+    """A call stack from the step down, without torch's and Lightning's plumbing.
+
+    `spots[owned:]` are the frames inside the innermost module, which is called `module`.
+    """
+
+    module: str = ""
+    spots: tuple[Spot, ...] = ()
+    owned: int = 0
+
+    @cached_property
+    def _path(self) -> str:
+        return " > ".join(map(source.fingerprint, self.spots[self.owned :]))
+
+    def site(self, op: str) -> str:
+        """A name for this call of `op` that holds across steps, processes and edits elsewhere in the file."""
+        return f"{self.module} | {self._path} | {op}"
+
+    @cached_property
+    def user_line(self) -> tuple[str, int] | None:
+        spot = self._user_spot(self.spots)
+        return spot and (_absolute(spot.code.co_filename), spot.line)
+
+    @cached_property
+    def in_distribution(self) -> bool:
+        """Whether the call is part of a method of `torch.distributions`."""
+        return bool(self.spots) and self.spots[-1].code.co_filename.startswith(_TORCH + "distributions")
+
+    def at_grad_switch(self) -> "Place":
+        """The `no_grad` line or decorator that encloses this place, where the source shows one."""
+        for depth in reversed(range(len(self.spots))):
+            line = source.grad_switch_line(self.spots[depth])
+            if line is not None:
+                return Place(self.module, (*self.spots[:depth], self.spots[depth]._replace(line=line)), self.owned)
+        return self
+
+    def cause(self, kind: Kind, op: str, evidence: str) -> Cause:
+        file, line = self.user_line or (None, None)
+        return Cause(kind, op, self.module, file, line, tuple(map(_frame, self.spots)), evidence)
+
+    @staticmethod
+    def _user_spot(spots: tuple[Spot, ...]) -> Spot | None:
+        """The innermost frame outside installed packages; for a model that is itself installed, outside torch."""
+        own = [spot for spot in spots if is_user_file(spot.code.co_filename)]
+        own = own or [spot for spot in spots if not spot.code.co_filename.startswith(_TORCH)]
+        return own[-1] if own else None
+
+
+def anchored(function: Callable[[], _T], outer: Place | None = None) -> _T:
+    """Call `function` as the outermost frame of every place inside it, or as if it were called from `outer`."""
+    return function()
+
+
+class Locator:
+    """Reads the current place off the Python stack, so that the model needs no hooks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = {compat.plain_name(name): module for name, module in model.named_modules()}
+        self._names = {id(module): compat.plain_name(name) for name, module in model.named_modules()}
+        self._places: dict[tuple[Any, ...], Place] = {}
+
+    def here(self) -> Place:
+        frame: FrameType | None = sys._getframe(1)
+        frames: list[FrameType] = []
+        module, inside, outer = None, 0, None
+        while frame is not None:
+            code = frame.f_code
+            if code is anchored.__code__:
+                outer = frame.f_locals["outer"]
+                break
+            if code is compat.MODULE_CALL:
+                if module is None:
+                    module, inside = self._names.get(id(frame.f_locals["self"])), len(frames)
+            elif not _is_plumbing(code.co_filename):
+                frames.append(frame)
+            frame = frame.f_back
+        key = (module, inside, outer, *[(id(frame.f_code), frame.f_lasti) for frame in frames])
+        place = self._places.get(key)
+        if place is None:
+            outer = outer or Place()
+            spots = (*outer.spots, *[Spot(frame.f_code, frame.f_lasti, frame.f_lineno) for frame in reversed(frames)])
+            owner = (outer.module, outer.owned) if module is None else (module, len(spots) - inside)
+            place = self._places[key] = Place(owner[0], spots, owner[1])
+        return place
+
+
+@lru_cache(maxsize=1024)
+def is_user_file(file: str) -> bool:
+    return not (file.startswith((_OURS, _TORCH, _STDLIB, "<frozen")) or _INSTALLED.intersection(Path(file).parts))
+
+
+@lru_cache(maxsize=1024)
+def _is_plumbing(file: str) -> bool:
+    if file.startswith(_TORCH):
+        return not file.startswith(_TORCH_MODELS) or file == compat.MODULE_CALL.co_filename
+    roots = [os.path.dirname(sys.modules[name].__file__ or "?") + os.sep for name in _FRAMEWORKS if name in sys.modules]
+    return file.startswith((_OURS, *roots)) or (file.startswith(_STDLIB) and not _INSTALLED & set(Path(file).parts))
+
+
+def _absolute(file: str) -> str:
+    return file if file.startswith("<") else os.path.abspath(file)
+
+
+def _frame(spot: Spot) -> Frame:
+    function = getattr(spot.code, "co_qualname", spot.code.co_name)
+    file = spot.code.co_filename
+    return Frame(_absolute(file), spot.line, function, source.line_text(file, spot.line))

@@ -1,0 +1,316 @@
+"""Records the data flow of a step as it runs, without changing it."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_gradguard import compat
+from lightning_gradguard.nested import tensors_in
+from lightning_gradguard.trace import ops
+from lightning_gradguard.trace.graph import Call, Edge, Record, Sort, Value
+from lightning_gradguard.trace.intercept import Interceptor, Region, Routed
+from lightning_gradguard.trace.nodes import CAPTURED, Joiner, summary
+
+MAX_CALLS = 1_000_000
+_Argument = tuple[ops.Slot, Tensor]
+
+
+@dataclass(slots=True)
+class _Memory:
+    """What was last put into a piece of memory, and how often it has been edited."""
+
+    value: Value
+    edits: int = 0
+
+
+class Recorder(Interceptor):
+    """Builds a `Record`. A failure of its own ends the record, never the step.
+
+    Args:
+        model: The model whose modules, parameters and buffers get names.
+        nonfinite: Whether to keep the positions of NaN and inf, which costs memory and host transfers.
+    """
+
+    def __init__(self, model: nn.Module, nonfinite: bool = False) -> None:
+        super().__init__(model)
+        self.record = Record()
+        self.finds_nonfinite = nonfinite
+        self._joiner = Joiner(self._value_of, nonfinite)
+        self._calls = self.record.calls
+        self._bound: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}
+        self._memory: Any = WeakIdKeyDictionary()
+        self._parameters = {id(tensor): compat.plain_name(name) for name, tensor in model.named_parameters()}
+        self._labels = {id(tensor): f"the buffer `{compat.plain_name(name)}`" for name, tensor in model.named_buffers()}
+        self._regions: list[Region] = []
+        self._first_pass: Iterator[Call] | None = None
+
+    def label(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Name tensors that come from outside, such as the entries of the batch."""
+        self._labels.update({id(tensor): f"`{name}`" for name, tensor in tensors})
+
+    def at_loss(self, loss: Tensor) -> Tensor:
+        with self._contained():
+            self.record.losses.append(self._value_of(loss))
+        return loss
+
+    def intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.record.failure:
+            return func(*args, **kwargs)
+        if func is Tensor.backward or func is torch.autograd.backward:
+            for loss in tensors_in(args[:1]):
+                self.at_loss(loss)
+            return func(*args, **kwargs)
+        arguments: list[_Argument] = []
+        before = []
+        with self._contained():
+            arguments = _arguments(func, args, kwargs)
+            before = [(self._value_of(tensor), compat.version(tensor), tensor.grad_fn) for _, tensor in arguments]
+        result, body = self._run(func, args, kwargs)
+        if not self.record.failure:
+            with self._contained():
+                self._note(func, args, kwargs, arguments, before, result, body)
+        return result
+
+    def follows(self, region: Region) -> bool:
+        # A non-reentrant checkpoint keeps the graph of its first pass, which is already hooked.
+        return region.reentrant
+
+    @contextmanager
+    def inside(self, region: Region) -> Iterator[None]:
+        outer, start = self._first_pass, len(self._calls)
+        if region.recomputing:
+            self._first_pass = iter(region.notes.get(id(self), ()))
+        self._regions.append(region)
+        try:
+            yield
+        finally:
+            self._regions.pop()
+            self._first_pass = outer
+            if not region.recomputing:
+                region.notes[id(self)] = [call for call in self._calls[start:] if not call.implicit]
+
+    def leave(self, region: Region, result: Any) -> None:
+        with self._contained():
+            for tensor in tensors_in(result):
+                if (value := self._bound_value(tensor)) is not None:
+                    self._joiner.mark(tensor, value)
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            with compat.without_modes():
+                yield
+        except Exception as error:
+            self.record.failure = f"recording failed with {error!r}"
+
+    def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Call]]:
+        if func is torch.autograd.grad:
+            self._joiner.listening = False
+            try:
+                return func(*args, **kwargs), []
+            finally:
+                self._joiner.listening = True
+        if not _is_custom(func) or self._first_pass is not None:
+            return func(*args, **kwargs), []
+        # The body is kept aside: its gradient is whatever `backward` says, but a NaN may be born in it.
+        outer, self._calls = self._calls, []
+        try:
+            with self:
+                return func.direct(*args, **kwargs), self._calls
+        finally:
+            self._calls = outer
+
+    def _note(
+        self,
+        func: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        arguments: list[_Argument],
+        before: list[tuple[Value, int, Any]],
+        result: Any,
+        body: list[Call],
+    ) -> None:
+        op, _ = ops.name_of(func, kwargs)
+        op = "autograd.grad" if func is torch.autograd.grad else op
+        pairs = list(zip(arguments, before, strict=True))
+        edited = {id(tensor): tensor for (_, tensor), (_, version, _) in pairs if compat.version(tensor) != version}
+        if op == "set_data" or (op == "detach" and ops.is_in_place(func)):
+            edited = {id(args[0]): args[0]}
+        given = {id(tensor) for _, tensor in arguments}
+        results = [tensor for tensor in tensors_in(result) if _is_custom(func) or id(tensor) not in given]
+        results = list((edited | {id(tensor): tensor for tensor in results}).values())
+        if not results and op not in ops.ESCAPES:
+            return
+
+        call = Call(op, self.locator.here(), [], grad_enabled=torch.is_grad_enabled(), in_place=bool(edited))
+        for (slot, tensor), (value, _, node) in pairs:
+            # An edit that autograd does not see leaves the tensor where it was in the graph.
+            kept = id(tensor) in edited and tensor.requires_grad and tensor.grad_fn is node
+            is_view = id(tensor) in edited and id(compat.view_base(tensor)) in edited and tensor.grad_fn is not node
+            if kept or (ops.reads(op, slot, bool(edited)) and not is_view):
+                call.inputs.append(Edge(slot, value, linked=kept))
+        if _is_custom(func):
+            call.function = func.owner
+            call.inputs += _captured_by(body, call)
+        scalars = [arg for arg in (*args, *kwargs.values()) if not isinstance(arg, Tensor)]
+        call.takes_python = any(map(_holds_numbers, scalars))
+        call.takes_zero = any(type(arg) in (int, float) and arg == 0 for arg in scalars)
+        if self._first_pass is not None:
+            self._repeat(call, results)
+        else:
+            self._add(call, results, edited)
+
+    def _add(self, call: Call, results: list[Tensor], edited: dict[int, Tensor]) -> None:
+        if len(self._calls) >= MAX_CALLS:
+            self.record.failure = f"the step has more than {MAX_CALLS:,} operations, where tracing stops"
+            return
+        for tensor in results:
+            value = self._new_value(tensor, call)
+            if call.function:
+                value.inner = self._bound_value(tensor)
+            if id(tensor) in edited and id(tensor) in self._parameters:
+                self.record.edited.add(self._parameters[id(tensor)])
+            call.outputs.append(value)
+        self._joiner.join(call, results)
+        for tensor, value in zip(results, call.outputs, strict=True):
+            self._bind(tensor, value, edit=id(tensor) in edited)
+        if not results:
+            call.outputs.append(Value("python", call=call))
+        if self._regions and not call.grad_enabled:
+            self._assume_recomputation(call)
+        self._calls.append(call)
+
+    def _assume_recomputation(self, call: Call) -> None:
+        """A reentrant checkpoint first runs under `no_grad`. If it joins the graph, it will run again with one."""
+        if not self._regions[0].joined:
+            call.cut_checkpoint = self._regions[0].place
+            return
+        call.grad_enabled = True
+        for edge in call.inputs:
+            edge.linked = edge.value.tracked and call.op not in ops.DETACHING
+        for value in call.outputs:
+            value.tracked = value.sort == "float" and any(edge.linked for edge in call.inputs)
+
+    def _repeat(self, call: Call, results: list[Tensor]) -> None:
+        """Hook the graph of a recomputed call on behalf of its first pass."""
+        first = next(self._first_pass or iter(()), None)
+        if first is None or first.op != call.op or len(first.outputs) != len(results):
+            return
+        first.grad_enabled = call.grad_enabled
+        for tensor, value in zip(results, first.outputs, strict=True):
+            value.tracked = tensor.requires_grad
+        # The inputs are fresh copies, so they are matched by position.
+        twins = {again.value: edge for again, edge in zip(call.inputs, first.inputs, strict=False)}
+        for edge in first.inputs:
+            edge.linked = False
+        self._joiner.join(first, results, twins)
+        for tensor, value in zip(results, first.outputs, strict=True):
+            self._bind(tensor, value)
+
+    def _value_of(self, tensor: Tensor) -> Value:
+        value = self._bound_value(tensor)
+        memory = self._memory.get(compat.memory_owner(tensor))
+        if value is not None and (memory is None or memory.edits == self._bound[id(tensor)][2]):
+            return value
+        if value is not None:
+            return self._after_edit(tensor, value, memory.value)
+        if (value := self._joiner.marked(tensor)) is not None:
+            return self._bind(tensor, value)
+        name = self._parameter_name(tensor)
+        if tensor.grad_fn is not None:
+            return self._infer("untraced code", tensor, [])
+        if name is None and memory is not None and memory.value.call is not None:
+            return self._infer("tensor", tensor, [Edge(0, memory.value)])
+        value = self._new_value(tensor, None)
+        value.name, value.is_parameter = name or self._labels.get(id(tensor)), name is not None
+        if name is not None:
+            self.record.parameters.setdefault(name, []).append(value)
+        return self._bind(tensor, value)
+
+    def _after_edit(self, tensor: Tensor, old: Value, written: Value) -> Value:
+        """The new value of a tensor whose memory was edited through another tensor."""
+        if id(tensor) in self._parameters:
+            self.record.edited.add(self._parameters[id(tensor)])
+        base = compat.view_base(tensor)
+        if base is not None:
+            return self._infer("view", tensor, [Edge(0, self._value_of(base))])
+        edges = [Edge(0, old, linked=tensor.requires_grad), Edge(1, written)]
+        return self._infer(written.call.op if written.call else "copy", tensor, edges, written.call)
+
+    def _infer(self, op: str, tensor: Tensor, inputs: list[Edge], like: Call | None = None) -> Value:
+        call = Call(op, like.place if like else self.locator.here(), inputs, implicit=True)
+        call.outputs.append(self._new_value(tensor, call))
+        self._bind(tensor, call.outputs[0])
+        self._joiner.join(call, [tensor])
+        if self._first_pass is None:
+            self.record.calls.append(call)
+        return call.outputs[0]
+
+    def _parameter_name(self, tensor: Tensor) -> str | None:
+        if id(tensor) not in self._parameters and isinstance(tensor, nn.Parameter):
+            # FSDP puts gathered copies in the place of the parameters while their module runs.
+            for prefix, module in self.locator.modules.items():
+                for name, parameter in compat.own_parameters(module).items():
+                    self._parameters.setdefault(id(parameter), f"{prefix}.{name}".lstrip("."))
+        return self._parameters.get(id(tensor)) if isinstance(tensor, nn.Parameter) else None
+
+    def _new_value(self, tensor: Tensor, call: Call | None) -> Value:
+        value = Value(_sort(tensor), tensor.dtype, tensor.requires_grad, summary(tensor), call)
+        if self.finds_nonfinite and not value.finite and tensor.layout == torch.strided:
+            value.spoilt = ~tensor.detach().isfinite()
+        return value
+
+    def _bound_value(self, tensor: Tensor) -> Value | None:
+        bound = self._bound.get(id(tensor))
+        return bound[1] if bound is not None and bound[0]() is tensor else None
+
+    def _bind(self, tensor: Tensor, value: Value, edit: bool = False) -> Value:
+        owner = compat.memory_owner(tensor)
+        memory = self._memory.get(owner)
+        if memory is None:
+            memory = self._memory[owner] = _Memory(value)
+        elif edit and memory.value.call is not value.call:
+            memory.value, memory.edits = value, memory.edits + 1
+        self._bound[id(tensor)] = (weakref.ref(tensor), value, memory.edits)
+        return value
+
+
+def _is_custom(func: Any) -> bool:
+    return isinstance(func, Routed) and isinstance(func.owner, type)
+
+
+def _arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[_Argument]:
+    slots: list[tuple[ops.Slot, Any]] = [*enumerate(args), *kwargs.items()]
+    if isinstance(func, Routed) and isinstance(func.owner, nn.Module):
+        slots.append((CAPTURED, list(func.owner.parameters())))
+    if args and isinstance(args[0], Tensor) and (ops.is_in_place(func) or kwargs.get("inplace")):
+        # Autograd files an edit of a view under its base.
+        slots.append((CAPTURED, compat.view_base(args[0])))
+    return [(slot, tensor) for slot, arg in slots for tensor in tensors_in(arg)]
+
+
+def _captured_by(body: list[Call], call: Call) -> list[Edge]:
+    """The tracked values that an `autograd.Function` reads without taking them as arguments."""
+    known = {edge.value for edge in call.inputs} | {value for inner in body for value in inner.outputs}
+    read = dict.fromkeys(edge.value for inner in body for edge in inner.inputs)
+    return [Edge(CAPTURED, value) for value in read if value.tracked and value not in known]
+
+
+def _holds_numbers(arg: Any) -> bool:
+    if isinstance(arg, (list, tuple)):
+        return any(map(_holds_numbers, arg))
+    if isinstance(arg, slice):
+        return arg != slice(None)
+    return isinstance(arg, (int, float, range)) or (hasattr(arg, "__array__") and not isinstance(arg, Tensor))
+
+
+def _sort(tensor: Tensor) -> Sort:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return "float"
+    return "bool" if tensor.dtype == torch.bool else "int"

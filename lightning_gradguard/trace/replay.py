@@ -1,0 +1,107 @@
+"""Runs a step again behind the shield, under any interceptors, and returns its gradients."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradguard import compat
+from lightning_gradguard.detect.verdicts import LIVE, NONFINITE, read
+from lightning_gradguard.trace.chance import RandomState
+from lightning_gradguard.trace.intercept import Interceptor, run_under
+from lightning_gradguard.trace.nodes import cannot_backward
+from lightning_gradguard.trace.record import Recorder
+from lightning_gradguard.trace.shield import Copies, shielded
+
+
+@dataclass
+class Outcome:
+    """The gradients and losses of a replay."""
+
+    grads: dict[str, Tensor | None]
+    losses: list[Tensor]
+    verdicts: dict[str, int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.verdicts = dict(zip(self.grads, read(list(self.grads.values())).verdicts, strict=True))
+
+    def live(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if self.verdicts.get(name) == LIVE]
+
+    def spoilt(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if self.verdicts.get(name) == NONFINITE]
+
+
+class Run:
+    """What the step's own code needs in order to run as a replay."""
+
+    def __init__(self, copies: Copies, interceptors: Sequence[Interceptor]) -> None:
+        self.copies, self.interceptors = copies, interceptors
+        self.losses: list[Tensor] = []
+
+    def forward(self, step: Callable[[], Any]) -> Any:
+        return run_under(self.interceptors, step)
+
+    def label(self, tensors: Any) -> None:
+        for interceptor in self.interceptors:
+            if isinstance(interceptor, Recorder):
+                interceptor.label(tensors)
+
+    def backward(self, loss: Tensor, scale: float = 1.0, *args: Any, **kwargs: Any) -> None:
+        with compat.without_modes():
+            self.losses.append(loss.detach())
+            for interceptor in reversed(self.interceptors):
+                loss = interceptor.at_loss(loss)
+            scaled = loss * scale if scale != 1 else loss
+        if scaled.requires_grad and not cannot_backward(scaled):
+            scaled.backward(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+
+@dataclass
+class Replay:
+    """One batch's forward and backward pass, ready to run again.
+
+    Args:
+        model: The model.
+        step: Runs the forward and backward pass through the `Run` that it is given.
+        chance: The random state from before the step.
+        batch_idx: The batch's index.
+        standing: Makes the interceptors that the real step ran under.
+        whole: The gathered value of each sharded parameter, by `id`.
+    """
+
+    model: nn.Module
+    step: Callable[[Run], None]
+    chance: RandomState
+    batch_idx: int = 0
+    standing: Callable[[], Sequence[Interceptor]] = tuple
+    whole: Mapping[int, Tensor] = field(default_factory=dict)
+
+    def run(self, change: Callable[[], Sequence[Interceptor]] | None = None) -> Outcome:
+        """Run it. `change` is called behind the shield, where it may also edit the model, and gives the interceptors."""
+        with shielded(self.model, self.whole) as copies:
+            parameters = {compat.plain_name(name): tensor for name, tensor in self.model.named_parameters()}
+            run = Run(copies, (change or self.standing)())
+            with self.chance.rewound():
+                self.step(run)
+        return Outcome({name: tensor.grad for name, tensor in parameters.items()}, run.losses)
+
+    def under(self, make: Callable[[nn.Module], Interceptor]) -> Outcome:
+        """Run it with one more interceptor."""
+        return self.run(lambda: [*self.standing(), make(self.model)])
+
+    def recorded(self, nonfinite: bool = False) -> tuple[Recorder, Outcome]:
+        recorders: list[Recorder] = []
+
+        def start() -> list[Interceptor]:
+            recorders.append(Recorder(self.model, nonfinite))
+            return [*recorders, *self.standing()]
+
+        outcome = self.run(start)
+        return recorders[0], outcome
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
