@@ -20,6 +20,22 @@ def tensors_in(item: Any) -> list[Tensor]:
     return [tensor for _, part in _fields(item) for tensor in tensors_in(part)]
 
 
+def numbers_in(item: Any, most: int = 16) -> tuple[float, ...] | None:
+    """The Python numbers in `item`; None if there are more than `most`, or an array."""
+    if isinstance(item, (int, float)):
+        return (item,)
+    if isinstance(item, (slice, range)):
+        item = (item.start, item.stop, item.step)
+    if not isinstance(item, (list, tuple)):
+        return None if not isinstance(item, Tensor) and hasattr(item, "__array__") else ()
+    numbers: tuple[float, ...] = ()
+    for part in item:
+        inner = numbers_in(part, most)
+        if inner is None or len(numbers := numbers + inner) > most:
+            return None
+    return numbers
+
+
 def named_tensors(item: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     """Each tensor with the expression that reaches it, such as `batch['image'][0]`."""
     if isinstance(item, Tensor):

@@ -102,7 +102,7 @@ class DeadWatch:
         known, streaks = self._memory.journal.mentioned(), self._streaks
         late = [name for name in self._last if streaks.length(name) >= self._fit.options.patience and name not in known]
         outside = [name for name in self._setup.untrained() - known if self._setup.parameters[name].requires_grad]
-        for names, why in ((late, "the fit ended before the guard had traced them"), (outside, "it is in no optimizer")):
+        for names, why in ((late, "not traced, since the fit ended first"), (outside, "in no optimizer")):
             names = [name for name in self._setup.parameters if name in set(names) and not self._fit.is_ignored(name)]
             if names and not self._memory.poisoned:
                 diagnosis = unexplained(SYMPTOMS[self._last.get(names[0], MISSING)], names, why, is_note=True)
@@ -155,8 +155,8 @@ class DeadWatch:
         missing = [name for name in dead if dead[name] == MISSING and name in self._prints]
         known = [name for name in missing if name in self._printed or not self._streaks.was_live(name)]
         moved = [name for name, now in fingerprints(self._setup.parameters, known).items() if now != self._prints[name]]
-        excused = dict.fromkeys(moved, "something other than the optimizer updates it")
-        excused |= dict.fromkeys(untrained, "it is in no optimizer")
+        excused = dict.fromkeys(moved, "updated by something other than the optimizer")
+        excused |= dict.fromkeys(untrained, "in no optimizer")
         followers = {name: any(twin not in dead and twin not in untrained for twin in copies[name]) for name in dead if name in copies}
         return Circumstances(untrained, excused, followers, self._streaks.was_live)
 

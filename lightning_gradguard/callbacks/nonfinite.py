@@ -20,7 +20,7 @@ from lightning_gradguard.repair.patcher import SAFE
 from lightning_gradguard.report import text
 from lightning_gradguard.report.cases import Case
 from lightning_gradguard.trace.investigate import investigate_nonfinite, unexplained
-from lightning_gradguard.trace.replay import Replay
+from lightning_gradguard.trace.replay import Replay, is_spoilt
 
 # This many bad steps without a new cause are all investigated, and after that only every power of two.
 _EAGER_EVENTS = 8
@@ -66,6 +66,8 @@ class NonFiniteWatch:
                 return
 
         is_redone = policy == SAFE and self._redone(check, cases, whole)
+        if policy == SAFE and not is_redone and isinstance(check.optimizer, torch.optim.LBFGS):
+            policy = "raise"
         action = SAFE if is_redone else None if policy == "warn" else policy if policy in policies.ENDING else "skip"
         known = len(self._memory.journal.findings)
         if cases:
@@ -99,10 +101,18 @@ class NonFiniteWatch:
 
     def _cases(self, check: Check, names: list[str], whole: Whole, scale: float) -> list[Case]:
         """This rank's own causes: none if its batches give finite gradients."""
+        # The step may have spoilt running statistics, so a buffer is blamed only if the fault needs it.
+        cases = self._traced(check, names, whole, scale, heals_buffers=True)
+        if not cases and any(map(is_spoilt, self._setup.model.buffers())):
+            return self._traced(check, names, whole, scale, heals_buffers=False)
+        return cases
+
+    def _traced(self, check: Check, names: list[str], whole: Whole, scale: float, heals_buffers: bool) -> list[Case]:
         cases = []
         for batch in self._fit.steps.window:
             replay = self._fit.replay(batch, whole, scale)
             if isinstance(replay, Replay):
+                replay.heals_buffers = heals_buffers
                 recorder, outcome = replay.recorded(nonfinite=True)
                 # Clipping may have spread one NaN over every gradient, so the replay knows better which are affected.
                 spoilt = outcome.spoilt(check.names)
@@ -137,7 +147,7 @@ class NonFiniteWatch:
         diagnosis = unexplained("nonfinite", names, why)
         return self._fit.placed(Case(diagnosis.finding, diagnosis.proof), self._fit.steps.window[-1])
 
-    def _agreed(self, by_rank: list[tuple[Case, ...] | list[Case]], names: list[str]) -> list[Case]:
+    def _agreed(self, by_rank: list[list[Case]], names: list[str]) -> list[Case]:
         cases = [case for cases in by_rank for case in cases]
         explained = [case for case in cases if case.finding.cause is not None]
         if not explained and not self._fit.options.replay and self._events == 1:

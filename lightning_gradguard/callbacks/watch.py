@@ -17,6 +17,7 @@ from lightning_gradguard.trace.nodes import cannot_backward
 from lightning_gradguard.trace.record import Recorder
 
 SKIPPING = ("skip", "safe_backward")
+_LBFGS = "LBFGS moves the weights between the gradients of one step, so a step cannot be skipped"
 _OPAQUE = {
     "FSDP1": "FSDP1 flattens the parameters, so gradients are checked and bad steps can be skipped, "
     "but nothing is traced or repaired; FSDP2 (`ModelParallelStrategy`) supports all of it",
@@ -27,11 +28,9 @@ _OPAQUE = {
 
 class Watch:
     def __init__(self, setup: Setup, options: Options, memory: Memory, on_change: Callable[[], None]) -> None:
-        if options.on_nonfinite in SKIPPING and any(isinstance(each, LBFGS) for each in setup.trainer.optimizers):
-            raise ValueError(
-                f"`on_nonfinite={options.on_nonfinite!r}` cannot work with LBFGS, which moves the weights between "
-                'the gradients of one step. Use "stop" or "raise".'
-            )
+        has_lbfgs = any(isinstance(each, LBFGS) for each in setup.trainer.optimizers)
+        if has_lbfgs and options.on_nonfinite == "skip":
+            raise ValueError(f"`on_nonfinite='skip'` cannot work here: {_LBFGS}. Use 'stop' or 'raise'.")
         self.fit = fit = Fit(setup, options, memory, on_change)
         self._setup, self._options, self._memory, self._steps = setup, options, memory, fit.steps
         self._repairs = Repairs(fit)
@@ -40,6 +39,8 @@ class Watch:
         self._drop_step = False
         self._counted_step = -1
         self._steps_of: dict[int, int] = {}
+        if has_lbfgs and options.on_nonfinite == "safe_backward":
+            fit.say_once(f"{_LBFGS}; a NaN that safe_backward cannot cure will raise GradientError")
         if setup.opaque:
             fit.say_once(_OPAQUE[setup.opaque])
         for option, patterns in (("ignore", options.ignore), ("on_dead", options.on_dead.globs)):

@@ -22,6 +22,7 @@ _BY_KIND = {
 }
 _DETACHED_BY_OP = {
     "no_grad": "move this computation out of the region in which gradients are turned off",
+    "autograd.grad": "pass `create_graph=True`, so that the loss can be differentiated through the result",
     "checkpoint": "pass `use_reentrant=False` to `checkpoint`",
     "data": "pass the computed tensor to the functional form, as in `F.conv2d(x, weight)`, rather than through `.data`",
     "Parameter": "use the computed tensor itself: `nn.Parameter(x)` starts a new history",

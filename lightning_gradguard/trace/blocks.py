@@ -8,7 +8,7 @@ import torch
 
 from lightning_gradguard.findings import Kind
 from lightning_gradguard.trace import ops
-from lightning_gradguard.trace.graph import Call, Edge, Record, Value
+from lightning_gradguard.trace.graph import Call, Edge, Record, Value, counted
 
 _DATA = 1
 _HALF = (torch.float16,)
@@ -87,7 +87,7 @@ class Judge:
         if sort == "bool" and call.op in ops.SELECTIONS | ops.LOOKUPS:
             return Block(Effect.WITNESS, "", "hard_where")
         reads_floats = any(other.value.sort == "float" for other in call.inputs)
-        if call.op in ops.LOOKUPS and reads_floats and edge.slot != 0:
+        if call.op in ops.LOOKUPS and reads_floats and not (call.op == "setitem" and edge.slot == 2):
             return Block(Effect.WITNESS, "", "index_rebuild")
         return Block(Effect.WITNESS, "", "discretization")
 
@@ -116,7 +116,7 @@ class Judge:
             return self._flat(call, edge, result, "saturation")
         if call.op in ops.JOINING | ops.REARRANGING:
             return Block(Effect.CLOSED, "the loss does not use this part of the result")
-        return Block(Effect.IDLE, f"`{call.op}` gives it no share of the loss on this batch")
+        return Block(Effect.IDLE, f"no share in the result of `{call.op}` on this batch")
 
     def _selection(self, call: Call, edge: Edge, result: Value) -> Block:
         deciders = 0
@@ -127,10 +127,10 @@ class Judge:
         if deciders and (not own & ~deciders or not deciders & ~self.stuck):
             if self._is_satisfied(edge, result):
                 return Block(Effect.CLOSED, "this term of the loss is already at its minimum")
-            evidence = f"`{call.op}` replaced all of the {result.size} values that the loss uses"
+            evidence = f"`{call.op}` replaced every one of {counted(result.size)} that the loss uses"
             return Block(Effect.WITNESS, f"{evidence}, and no gradient flows through a condition", "hard_where")
         decider = "other parameters" if deciders else "the batch or a schedule"
-        return Block(Effect.IDLE, f"`{call.op}` masks it out, as decided by {decider}")
+        return Block(Effect.IDLE, f"masked out by `{call.op}`, as decided by {decider}")
 
     def _product(self, call: Call, edge: Edge) -> Block:
         origins = _zero_origins([other.value for other in _zero_factors(call, edge)])
@@ -142,10 +142,10 @@ class Judge:
         only_frozen = bool(sources) and not sources & ~self._frozen
         if only_frozen or (deciders and not deciders & ~self.stuck):
             names = ", ".join(f"`{origin.name}`" for origin in origins[:3] if origin.is_parameter) or "a value"
-            evidence = f"`{call.op}` multiplies it by {names}, which is all zeros and gets no gradient either"
+            evidence = f"`{call.op}` multiplies the gradient by {names}, which is all zeros and gets no gradient either"
             return Block(Effect.WITNESS, evidence, "zero_factor", makers)
         factor = "a zero that can still move" if deciders else "a zero from the batch or a schedule"
-        return Block(Effect.IDLE, f"`{call.op}` multiplies it by {factor}", zero_makers=makers)
+        return Block(Effect.IDLE, f"multiplied by {factor} in `{call.op}`", zero_makers=makers)
 
     def _flat(self, call: Call, edge: Edge, result: Value, kind: Kind) -> Block:
         rivals = [self.sources(other.value) for other in call.inputs if other is not edge]
@@ -153,8 +153,8 @@ class Judge:
         if is_reduction or any(rival & ~_DATA & ~self._frozen & ~self.stuck for rival in rivals):
             return Block(Effect.IDLE, f"`{call.op}` prefers other values on this batch")
         if self._is_satisfied(edge, result):
-            return Block(Effect.CLOSED, f"the loss pushes it against the bound of `{call.op}`, which it has reached")
-        evidence = f"`{call.op}` has a slope of zero at all {edge.value.size} of its inputs, which are {edge.value.range}"
+            return Block(Effect.CLOSED, f"held at the bound of `{call.op}`, where the loss pushes")
+        evidence = f"`{call.op}` has a slope of zero throughout its input, {counted(edge.value.size)} {edge.value.range}"
         return Block(Effect.WITNESS, evidence, kind)
 
     def _is_satisfied(self, edge: Edge, result: Value) -> bool:
@@ -185,11 +185,11 @@ class Judge:
 def _custom(call: Call, edge: Edge, result: Value) -> Block:
     assert call.function is not None and result.received is not None
     if call.function.__module__.startswith("lightning_gradguard."):
-        return Block(Effect.CLOSED, "it is the hard side of a straight-through estimator")
+        return Block(Effect.CLOSED, "on the hard side of a straight-through estimator")
     if call.function.__module__.startswith("torch."):
-        return Block(Effect.IDLE, f"its gradient ends inside `{call.op}`, which tracing cannot look into")
+        return Block(Effect.IDLE, f"the gradient ends inside `{call.op}`, which tracing cannot look into")
     if call.takes_zero and edge.sent is not None and edge.value.range and edge.value.range.bounds == _bounds(result):
-        return Block(Effect.IDLE, f"`{call.op}` scales its gradient by an argument that is zero for now")
+        return Block(Effect.IDLE, f"`{call.op}` scales the gradient by an argument that is zero for now")
     returned = "None" if edge.sent is None else f"{edge.sent.size} zeros"
     evidence = f"`{call.op}.backward` received a gradient of up to {result.received.peak:.3g} and returned {returned}"
     return Block(Effect.WITNESS, evidence, "custom_backward")

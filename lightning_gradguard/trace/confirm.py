@@ -17,6 +17,8 @@ from lightning_gradguard.trace.paths import hops
 
 # Finite, and inside the domain of a logarithm, a root and a divisor alike, also as `1 - x`.
 _HARMLESS = 0.5
+# Beside the values that overflowed there are some that almost did, and would in the next operation.
+_LARGE = 1e4
 
 
 class _Across(torch.autograd.Function):
@@ -81,9 +83,11 @@ class Bridge(Interceptor):
             with torch.enable_grad():
                 sources = [x.clone() if in_place else x for x in tensors_in(given) if x.requires_grad]
             self._sources.update({id(source): source for source in sources})
-        if site in self._starts and op in ops.STEPWISE and not in_place:
-            # The derivative of `//` raises.
-            slots = map_tensors(slots, Tensor.detach)
+        if site in self._starts and op in ("floor_divide", "heaviside"):
+            # Their derivatives raise.
+            slots = map_tensors(slots, Tensor.detach_ if in_place else Tensor.detach)
+        if site in self._starts and op == "autograd.grad":
+            slots["retain_graph"] = True
         return func(*[slots[index] for index in range(len(args))], **{name: slots[name] for name in kwargs})
 
     def at_loss(self, loss: Tensor) -> Tensor:
@@ -92,6 +96,26 @@ class Bridge(Interceptor):
     def _across(self, like: Tensor) -> Tensor:
         zeros: Tensor = compat.raw_apply(_Across, like.detach(), *self._sources.values())
         return zeros
+
+
+class Nudge(Interceptor):
+    """Hands Python other numbers than the tensors hold, to see whether the loss depends on them."""
+
+    def __init__(self, model: nn.Module, calls: Iterable[Call], direction: int) -> None:
+        super().__init__(model)
+        self._sites, self._direction = {call.site for call in calls}, direction
+
+    def intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        op, _ = ops.name_of(func, kwargs)
+        if op not in ops.ESCAPES or self.locator.here().site(op) not in self._sites:
+            return func(*args, **kwargs)
+        x = args[0].detach()
+        if x.is_floating_point():
+            # Large and uneven, so that a threshold or a ranking further on gives way too.
+            x = x + self._direction * 3 * (1 + x.abs()) * (0.2 + torch.linspace(1, 0, x.numel()).view_as(x).to(x))
+        else:
+            x = ~x if x.dtype == torch.bool else x + self._direction * (torch.arange(x.numel()) % 2 == 0).view_as(x).to(x)
+        return func(x, *args[1:], **kwargs)
 
 
 class Antidote(Interceptor):
@@ -122,7 +146,7 @@ class Antidote(Interceptor):
         args, kwargs = map_tensors((args, kwargs), _filtering_gradient)
         result = func(*args, **kwargs)
         if kind == "invalid_operation":
-            result = map_tensors(result, lambda x: x.nan_to_num(*[_HARMLESS] * 3) if x.is_floating_point() else x)
+            result = map_tensors(result, lambda x: x.where(x.abs() < _LARGE, _HARMLESS) if x.is_floating_point() else x)
         if target is None or (target is args[0] and result is None):
             return result
         return target.copy_(args[0] if result is None else result)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from lightning_gradguard.findings import Cause, Kind
 from lightning_gradguard.trace import ops
 from lightning_gradguard.trace.blocks import Effect
-from lightning_gradguard.trace.graph import Call
+from lightning_gradguard.trace.graph import Call, counted
 from lightning_gradguard.trace.paths import Hop
 
 _UNDERLYING = {"__float__": "float", "__int__": "int", "__index__": "index", "__bool__": "bool"}
@@ -77,16 +77,18 @@ def _blame(cut: list[Hop]) -> Cause:
         return _detached(cut)
     closer = next(hop for hop in cut[cut.index(discrete) :] if hop.result.sort == "float")
     op, size = _op(discrete.call), discrete.edge.value.size
-    if _kind(closer) == "hard_where":
-        evidence = f"`{closer.call.op}` sets {closer.result.size} values by a condition on the parameters' output"
+    masks = [hop for hop in cut if hop.edge.value.sort == "bool" and hop.call.op in ops.SELECTIONS]
+    if _kind(closer) == "hard_where" or (masks and _kind(closer) == "discretization"):
+        closer = masks[0] if masks else closer
+        evidence = f"`{closer.call.op}` sets {counted(closer.result.size)} by a condition on the parameters' output"
         return _cause(closer, "hard_where", f"{evidence}, and no gradient flows through a condition")
     if _kind(closer) == "index_rebuild" and not _builds_a_code(discrete, closer):
-        evidence = f"`{op}` turned {size} values into indices, and only those reach the loss, in `{closer.call.op}`"
+        evidence = f"`{op}` turned {counted(size)} into indices, and only those reach the loss, in `{closer.call.op}`"
         return _cause(discrete, "index_rebuild", evidence)
     if op in ops.SAMPLERS or discrete.call.place.in_distribution:
-        return _cause(discrete, "discretization", f"`{op}` drew a sample from {size} values, and a draw has no slope")
+        return _cause(discrete, "discretization", f"`{op}` drew a sample from {counted(size)}, and a draw has no slope")
     result = {"float": "steps", "bool": "booleans", "int": "integers", "python": "Python values"}[discrete.result.sort]
-    return _cause(discrete, "discretization", f"`{op}` turned {size} values into {result}, which have no slope")
+    return _cause(discrete, "discretization", f"`{op}` turned {counted(size)} into {result}, which have no slope")
 
 
 def _is_discrete(hop: Hop) -> bool:
@@ -112,9 +114,9 @@ def _detached(cut: list[Hop]) -> Cause:
         evidence = "no input of this reentrant checkpoint requires grad, so nothing inside it joins the graph"
         return call.cut_checkpoint.cause("detached", "checkpoint", evidence)
     if not call.grad_enabled and call.op not in ops.DETACHING:
-        evidence = f"`{call.op}` read {size} values while gradients were turned off, and its result reaches the loss"
+        evidence = f"`{call.op}` read {counted(size)} while gradients were turned off, and its result reaches the loss"
         return call.place.at_grad_switch().cause("detached", "no_grad", evidence)
-    evidence = f"`{_op(call)}` passed {size} values on to the loss without their history"
+    evidence = f"`{_op(call)}` passed {counted(size)} on to the loss without a history"
     return _cause(cut[0], "detached", evidence)
 
 

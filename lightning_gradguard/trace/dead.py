@@ -1,5 +1,6 @@
 """Tells dead parameters from idle ones, and groups them by cause."""
 
+import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -52,7 +53,7 @@ def explain_dead(record: Record, names: Collection[str], known: Circumstances) -
         return [], dict.fromkeys(names, Idle("the step gave no loss"))
     link_escapes(record, [value for name in names for value in record.parameters.get(name, ())])
     judge = Judge(record, known.frozen, known.was_live)
-    excused = dict.fromkeys(record.edited, "the step itself updates it") | dict(known.excused)
+    excused = dict.fromkeys(record.edited, "updated by the step itself") | dict(known.excused)
 
     idle: dict[str, Idle] = {}
     firsts: dict[str, Hop] = {}
@@ -72,7 +73,7 @@ def explain_dead(record: Record, names: Collection[str], known: Circumstances) -
         if len(firsts) == len(stuck):
             break
     else:
-        idle.update(dict.fromkeys(firsts, Idle("it waits behind a long chain of zeros that can still move")))
+        idle.update(dict.fromkeys(firsts, Idle("behind a long chain of zeros that can still move")))
         firsts = {}
 
     groups = _grouped(firsts, waiting)
@@ -94,16 +95,20 @@ def _witness_path(found: list[Routes]) -> Hop | None:
     return next((routes.first for routes in found if routes.first is not None), None)
 
 
+def unused(read: bool) -> Idle:
+    evidence = "computed with, but the result does not reach the loss" if read else "not used by the step"
+    return Idle(evidence, Cause("unused", None, None, None, None, (), evidence))
+
+
 def _idle(found: list[Routes], read: bool) -> Idle:
     if not found:
-        evidence = "nothing that is computed from it reaches the loss" if read else "the step does not use it"
-        return Idle(evidence, Cause("unused", None, None, None, None, (), evidence))
+        return unused(read)
     shut = next((routes.open_at if routes.open else routes.shut_at for routes in found), None)
     if shut is None:
-        return Idle("its paths to the loss cancel, or its gradient is cleared before the optimizer step")
+        return Idle("the paths to the loss cancel, or the gradient is cleared before the optimizer step")
     call, block = shut
     where = call.place.user_line
-    return Idle(block.evidence + (f" ({where[0].replace(chr(92), '/').rpartition('/')[2]}:{where[1]})" if where else ""))
+    return Idle(block.evidence + (f" ({os.path.basename(where[0])}:{where[1]})" if where else ""))
 
 
 def _grouped(firsts: dict[str, Hop], waiting: dict[str, Block]) -> list[Dead]:
@@ -162,6 +167,6 @@ def _excuse(group: Dead, record: Record, excused: Mapping[str, str], copies: Map
         return reasons[0]
     shown = [copies.get(name) for name in group.parameters]
     if group.cause.kind == "detached" and None not in shown and any(shown):
-        return "it began as a copy of a module that is being trained, as a target network does"
+        return "a copy of a module that is being trained, as a target network is"
     group.parameters = [name for name in group.parameters if name not in excused]
     return None

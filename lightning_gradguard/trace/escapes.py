@@ -15,7 +15,7 @@ from lightning_gradguard.trace.places import Place
 from lightning_gradguard.trace.source import Spot
 
 PYTHON = "python"
-_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<lambda>")
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _STORING_METHODS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put"}
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
 # A number that is not back after this many candidate calls went to a log. The bound keeps the search linear.
@@ -39,20 +39,25 @@ class _Spread:
         self._slices: dict[tuple[str, int], _Slice] = {}
         self._attributes: set[str] = set()
         self._verdicts: dict[tuple[Place, bool], bool] = {}
+        self._own = set(place.spots)
         self.readable = bool(place.spots) and bool(source.enclosing(place.spots[-1]))
         for spot in _statement_spots(place):
             nodes = source.enclosing(spot)
-            if not nodes or not self._follow(_scope(nodes), self._slices.setdefault(_key(spot), _Slice(nodes[-1]))):
+            if not nodes:
+                break
+            is_returned = self._follow(_scope(nodes), self._slices.setdefault(_key(spot), _Slice(nodes[-1])))
+            if not is_returned and spot.code.co_name != "<lambda>":
                 break
 
     def reaches(self, call: Call) -> bool:
         # A call can only be handed the number as a Python argument, or inside a tensor of unknown origin.
-        open_to_it = call.takes_python or call.op in _CONSTRUCTORS or any(map(_is_foreign, call.inputs))
+        open_to_it = call.op in _CONSTRUCTORS or any(map(_is_foreign, call.inputs))
         if not self.readable:
-            return call.op in _CONSTRUCTORS or any(map(_is_foreign, call.inputs))
+            return open_to_it
+        open_to_it = open_to_it or _takes_computed_number(call)
         key = (call.place, open_to_it)
         if key not in self._verdicts:
-            self._verdicts[key] = any(self._reaches(spot, open_to_it) for spot in call.place.spots)
+            self._verdicts[key] = any(self._reaches(s, open_to_it) for s in call.place.spots if s not in self._own)
         return self._verdicts[key]
 
     def _reaches(self, spot: Spot, open_to_it: bool) -> bool:
@@ -138,6 +143,15 @@ def _link_rebuilt_loss(record: Record, loss: Value, derived: set[Value]) -> None
         record.calls.append(loss.call)
 
 
+def _takes_computed_number(call: Call) -> bool:
+    """Whether a Python argument is anything but a literal of the call's own expression."""
+    if not call.numbers:
+        return call.numbers is None
+    nodes = source.enclosing(call.place.spots[-1])[-1:] if call.place.spots else ()
+    literals = {each.value for node in nodes for each in ast.walk(node) if isinstance(each, ast.Constant)}
+    return not literals.issuperset(map(abs, call.numbers))
+
+
 def _is_foreign(edge: Edge) -> bool:
     value = edge.value
     return (value.call is None and value.name is None) or (value.call is not None and value.call.implicit)
@@ -153,7 +167,7 @@ def _statement_spots(place: Place) -> Iterator[Spot]:
 
 
 def _scope(nodes: tuple[ast.AST, ...]) -> ast.AST:
-    return next((node for node in reversed(nodes) if isinstance(node, source.FUNCTIONS)), nodes[0])
+    return next((node for node in reversed(nodes) if isinstance(node, (*source.FUNCTIONS, ast.Lambda))), nodes[0])
 
 
 def _key(spot: Spot) -> tuple[str, int]:

@@ -14,6 +14,10 @@ from lightning_gradguard.trace.places import Place
 Sort = Literal["float", "int", "bool", "python"]
 
 
+def counted(values: int) -> str:
+    return "1 value" if values == 1 else f"{values} values"
+
+
 class Range:
     """The smallest and largest element of a tensor; both are NaN if any element is."""
 
@@ -125,11 +129,18 @@ class Call:
     implicit: bool = False
     #: The `autograd.Function` whose `apply` this is.
     function: type | None = None
+    #: For a call in the body of an `autograd.Function`, the `apply` around it.
+    within: "Call | None" = None
     #: The reentrant checkpoint around it, if that is cut off from the graph.
     cut_checkpoint: Place | None = None
-    #: Whether an argument is a Python number, a list of them or an array; and whether one is the number zero.
-    takes_python: bool = False
-    takes_zero: bool = False
+    #: The Python numbers among the arguments; None for an array or a long list.
+    numbers: tuple[float, ...] | None = ()
+    #: For `autograd.grad`, the first call whose derivative was not finite, and whether only at unused elements.
+    spoiler: "tuple[Call, bool] | None" = None
+
+    @property
+    def takes_zero(self) -> bool:
+        return any(number == 0 and number is not False for number in self.numbers or ())
 
     @property
     def site(self) -> str:

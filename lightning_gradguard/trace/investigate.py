@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from lightning_gradguard.detect.verdicts import MISSING, SYMPTOMS, ZERO
 from lightning_gradguard.findings import Certainty, Finding, Symptom
-from lightning_gradguard.trace.confirm import Antidote, Bridge
-from lightning_gradguard.trace.dead import Circumstances, Dead, Idle, explain_dead
+from lightning_gradguard.trace.confirm import Antidote, Bridge, Nudge
+from lightning_gradguard.trace.dead import Circumstances, Dead, Idle, explain_dead, unused
 from lightning_gradguard.trace.graph import Record
 from lightning_gradguard.trace.nonfinite import Spoilt, explain_nonfinite
 from lightning_gradguard.trace.replay import Outcome, Replay
@@ -36,6 +37,9 @@ def investigate_dead(
     order = {name: index for index, name in enumerate(verdicts)}
     diagnoses = []
     for dead in found:
+        if isinstance(replay, Replay) and isinstance(baseline, Outcome) and _only_seems_used(dead, replay, baseline):
+            idle.update(dict.fromkeys(dead.parameters + dead.consequences, unused(read=True)))
+            continue
         names = sorted(dead.parameters + dead.consequences, key=order.__getitem__)
         certainty, proof = _prove_dead(dead, replay, baseline)
         finding = Finding(_symptom(names, verdicts), "warning", tuple(names), cause=dead.cause, certainty=certainty)
@@ -73,6 +77,19 @@ def _attempt(run: Callable[[], Outcome]) -> Outcome | str:
         return run()
     except Exception as error:
         return f"the replay that would test it failed with {error!r}"
+
+
+def _only_seems_used(dead: Dead, replay: Replay, baseline: Outcome) -> bool:
+    """A link through Python numbers is read from the source, and is wrong if other numbers give the same loss."""
+    escapes = [[hop.call for cut in cuts for hop in cut.hops if hop.result.sort == "python"] for cuts in dead.paths]
+    if not all(escapes):
+        return False
+    calls = [call for path in escapes for call in path]
+    for direction in (1, -1):
+        outcome = _attempt(partial(replay.under, partial(Nudge, calls=calls, direction=direction)))
+        if isinstance(outcome, str) or [x.tolist() for x in outcome.losses] != [x.tolist() for x in baseline.losses]:
+            return False
+    return True
 
 
 def _prove_dead(dead: Dead, replay: Replay | str, baseline: Outcome | Replay | str) -> tuple[Certainty, str]:

@@ -25,6 +25,8 @@ class Joiner:
         self._key = object()
         #: False during `autograd.grad`, whose gradients are values of the forward pass.
         self.listening = True
+        #: While not listening: the first call that sent back NaN or inf, and whether only for unused elements.
+        self.spoiler: tuple[Call, bool] | None = None
 
     def mark(self, tensor: Tensor, value: Value) -> None:
         node: Any = tensor.grad_fn
@@ -68,7 +70,7 @@ class Joiner:
                     edge.linked = True
                     exits.append((position, edge))
             if exits:
-                node.register_hook(partial(self._note_sent, exits))
+                node.register_hook(partial(self._note_sent, call, exits))
         for tensor, value in zip(results, call.outputs, strict=True):
             self.mark(tensor, value)
 
@@ -87,13 +89,16 @@ class Joiner:
             if value.spoilt is not None and _is_dense(grad) and grad.shape == value.spoilt.shape:
                 value.spoilt_unused = not (value.spoilt & (grad != 0)).any()
 
-    def _note_sent(self, exits: list[tuple[int, Edge]], sent: _Grads, received: _Grads) -> None:
-        if not self.listening:
-            return
+    def _note_sent(self, call: Call, exits: list[tuple[int, Edge]], sent: _Grads, received: _Grads) -> None:
         with compat.without_modes():
             for position, edge in exits:
-                grad, edge.visited = sent[position], True
+                grad = sent[position]
+                edge.visited |= self.listening
                 if grad is None:
+                    continue
+                if not self.listening:
+                    if self._nonfinite and self.spoiler is None and _is_dense(grad) and not grad.isfinite().all():
+                        self.spoiler = call, _all_unused(~grad.isfinite(), received[0])
                     continue
                 edge.sent = _stronger(edge.sent, summary(grad))
                 if self._nonfinite and _is_dense(grad):

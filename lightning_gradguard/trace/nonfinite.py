@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from lightning_gradguard.findings import Cause
 from lightning_gradguard.trace import ops
-from lightning_gradguard.trace.graph import Call, Edge, Record, Value
+from lightning_gradguard.trace.graph import Call, Edge, Record, Value, counted
 
 _Users = dict[Value, list[tuple[Call, Edge]]]
 _MOVING = ops.REARRANGING | ops.JOINING | ops.DETACHING | ops.SELECTIONS | ops.LOOKUPS
@@ -34,9 +34,11 @@ def explain_nonfinite(record: Record, names: Collection[str]) -> list[Spoilt]:
     groups: dict[tuple[object, ...], Spoilt] = {}
     affected: dict[tuple[object, ...], int] = {}
     carriers = []
+    # A graph from `create_graph=True` re-enters earlier calls halfway, which then seem to spoil a finite gradient.
+    reentered = {e.value for call in record.calls if call.op == "autograd.grad" for e in call.inputs if _sends_spoilt(e)}
     # A spoilt gradient is followed against its flow: from each parameter to the call that received a finite one.
     for call in record.calls:
-        spoilt = [edge for edge in call.inputs if edge.sent and not edge.sent.finite and edge.value in reached]
+        spoilt = [edge for edge in call.inputs if _sends_spoilt(edge) and edge.value in reached]
         parameters = 0
         for edge in spoilt:
             parameters |= reached[edge.value]
@@ -46,6 +48,9 @@ def explain_nonfinite(record: Record, names: Collection[str]) -> list[Spoilt]:
         reached.update(dict.fromkeys(passed_on, parameters))
         if passed_on:
             carriers.append(call)
+            continue
+        is_innocent = call.op in ops.PRODUCTS | _MOVING and not _touches_spoilt(call)
+        if is_innocent and all(edge.value in reentered for edge in spoilt):
             continue
         cause, culprits = _cause(call, spoilt, users, record)
         key = (cause.kind, cause.file, cause.line, cause.evidence if cause.kind.startswith("nonfinite") else None)
@@ -64,8 +69,8 @@ def explain_nonfinite(record: Record, names: Collection[str]) -> list[Spoilt]:
 
 def _cause(maker: Call, spoilt: list[Edge], users: _Users, record: Record) -> tuple[Cause, list[Call]]:
     count = max(edge.spoilt for edge in spoilt)
-    origin = _origin(maker, record) if _touches_spoilt(maker) else None
-    unused = [value.spoilt_unused for value in maker.outputs if not value.finite]
+    origin = _origin(maker) if _touches_spoilt(maker) else None
+    unused = [value.spoilt_unused or value.received is None for value in maker.outputs if not value.finite]
     unused = unused or [edge.spoilt_unused for edge in spoilt]
     if maker.function is not None and origin is None:
         evidence = f"`{maker.op}.backward` received a finite gradient and returned {count} NaN or inf"
@@ -90,15 +95,22 @@ def _cause(maker: Call, spoilt: list[Edge], users: _Users, record: Record) -> tu
 
 
 def _forward_cause(origin: Value, users: _Users, maker: Call) -> tuple[Cause, list[Call]]:
-    held = f"{_count(origin)} {'NaN' if origin.range and origin.range.has_nan else 'inf'} among {origin.size} values"
+    held = f"{_count(origin)} {'NaN' if origin.range and origin.range.has_nan else 'inf'} among {counted(origin.size)}"
     call = origin.call
+    if call is not None and call.spoiler is not None:
+        call, unused = call.spoiler
+        later = [user for value in call.outputs for user, _ in users.get(value, ())]
+        later += [user for each in later for value in each.outputs for user, _ in users.get(value, ())]
+        is_masked = unused and any(user.op in ops.DROPPING for user in later)
+        evidence = f"the slope of `{call.op}` is not finite, so the result of `autograd.grad` held {held}"
+        return call.place.cause("masked_nonfinite" if is_masked else "singular_derivative", call.op, evidence), [call]
     if call is not None:
         inputs = " and ".join(str(edge.value.range) for edge in call.inputs[:2] if edge.value.size)
         if any(edge.value.range and not edge.value.size for edge in call.inputs):
             inputs = "that are empty"
         dtype = str(origin.dtype).removeprefix("torch.")
         evidence = f"`{call.op}` made {held} in {dtype}" + (f", from inputs {inputs}" if inputs else "")
-        return call.place.cause("invalid_operation", call.op, evidence), [call]
+        return call.place.cause("invalid_operation", call.op, evidence), [call.within or call]
     readers = [call for call, _ in users.get(origin, ())]
     first = next((call for call in readers if any(not value.finite for value in call.outputs)), maker)
     evidence = f"{_describe(origin)} held {held} before the step used it"
@@ -106,7 +118,7 @@ def _forward_cause(origin: Value, users: _Users, maker: Call) -> tuple[Cause, li
     return first.place.cause(kind, first.op, evidence), readers  # type: ignore[arg-type]
 
 
-def _origin(maker: Call, record: Record) -> Value:
+def _origin(maker: Call) -> Value:
     """The first value on the way to the maker that was not finite. A NaN is followed before an inf."""
     value = _worst([*maker.outputs, *(edge.value for edge in maker.inputs)])
     assert value is not None
@@ -165,6 +177,10 @@ def _drops(call: Call, edge: Edge) -> bool:
         factors = [other.value for other in call.inputs if other is not edge and not other.value.tracked]
         return any(factor.range is not None and factor.range.bounds[0] == 0 for factor in factors)
     return call.op in ops.DROPPING or (not edge.value.finite and all(value.finite for value in call.outputs))
+
+
+def _sends_spoilt(edge: Edge) -> bool:
+    return edge.sent is not None and not edge.sent.finite
 
 
 def _touches_spoilt(call: Call) -> bool:

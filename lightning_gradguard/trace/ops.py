@@ -5,6 +5,8 @@ These tables say how an operation treats its arguments. Whether it is at fault f
 
 from typing import Any
 
+import torch
+
 Slot = int | str
 
 
@@ -41,7 +43,7 @@ ROUNDINGS = _names("round floor ceil trunc floor_divide")
 SAMPLERS = _names("bernoulli multinomial normal poisson binomial")
 BUCKETINGS = _names("bucketize searchsorted")
 #: Float in and float out, with a derivative that is zero or undefined everywhere.
-STEPWISE = ROUNDINGS | SAMPLERS | _names("sign sgn heaviside histc histogram")
+STEPWISE = ROUNDINGS | SAMPLERS | COMPARISONS | _names("sign sgn heaviside histc histogram")
 #: They copy values and drop the history.
 DETACHING = _names("detach data set_data tensor new_tensor Parameter Variable deepcopy")
 #: They hand a tensor's values to Python or NumPy.
@@ -91,6 +93,8 @@ def name_of(func: Any, kwargs: dict[str, Any]) -> tuple[str, bool]:
     if name in ("__get__", "__set__"):
         attribute = getattr(func.__self__, "__name__", name)
         return (attribute if name == "__get__" else f"set_{attribute}"), False
+    if func is torch.autograd.grad:
+        return "autograd.grad", False
     if name in ESCAPES:
         return name, False
     swapped = False

@@ -19,7 +19,7 @@ _RANK = {
     "detached": 6,
     "index_rebuild": 7,
 }
-_DETACHED_TARGET = 8
+_DETACHED_TARGET = 16
 
 
 class Hop(NamedTuple):
@@ -89,4 +89,5 @@ def _rank(hop: Hop, block: Block) -> int:
         user = hop.rest.call.op
         if user.endswith(("_loss", "_entropy", "_logits", "_div", "_similarity")) and user not in ops.PRODUCTS:
             return _DETACHED_TARGET
-    return _RANK[block.kind]
+    # Of two blocks of one kind, the one that was measured has more to say.
+    return 2 * _RANK[block.kind] - bool(block.evidence)

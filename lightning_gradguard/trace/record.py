@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_gradguard import compat
-from lightning_gradguard.nested import tensors_in
+from lightning_gradguard.nested import numbers_in, tensors_in
 from lightning_gradguard.trace import ops
 from lightning_gradguard.trace.graph import Call, Edge, Record, Sort, Value
 from lightning_gradguard.trace.intercept import Interceptor, Region, Routed
@@ -137,7 +137,6 @@ class Recorder(Interceptor):
         body: list[Call],
     ) -> None:
         op, _ = ops.name_of(func, kwargs)
-        op = "autograd.grad" if func is torch.autograd.grad else op
         pairs = list(zip(arguments, before, strict=True))
         edited = {id(tensor): tensor for (_, tensor), (_, version, _) in pairs if compat.version(tensor) != version}
         if op == "set_data" or (op == "detach" and ops.is_in_place(func)):
@@ -158,9 +157,10 @@ class Recorder(Interceptor):
         if _is_custom(func):
             call.function = func.owner
             call.inputs += _captured_by(body, call)
-        scalars = [arg for arg in (*args, *kwargs.values()) if not isinstance(arg, Tensor)]
-        call.takes_python = any(map(_holds_numbers, scalars))
-        call.takes_zero = any(type(arg) in (int, float) and arg == 0 for arg in scalars)
+            for inner in body:
+                inner.within = call
+        call.numbers = numbers_in((*args, *kwargs.values()))
+        call.spoiler, self._joiner.spoiler = self._joiner.spoiler, None
         if self._first_pass is not None:
             self._repeat(call, results)
         else:
@@ -300,14 +300,6 @@ def _captured_by(body: list[Call], call: Call) -> list[Edge]:
     known = {edge.value for edge in call.inputs} | {value for inner in body for value in inner.outputs}
     read = dict.fromkeys(edge.value for inner in body for edge in inner.inputs)
     return [Edge(CAPTURED, value) for value in read if value.tracked and value not in known]
-
-
-def _holds_numbers(arg: Any) -> bool:
-    if isinstance(arg, (list, tuple)):
-        return any(map(_holds_numbers, arg))
-    if isinstance(arg, slice):
-        return arg != slice(None)
-    return isinstance(arg, (int, float, range)) or (hasattr(arg, "__array__") and not isinstance(arg, Tensor))
 
 
 def _sort(tensor: Tensor) -> Sort:

@@ -70,6 +70,7 @@ class Replay:
         batch_idx: The batch's index.
         standing: Makes the interceptors that the real step ran under.
         whole: The gathered value of each sharded parameter, by `id`.
+        heals_buffers: Whether to replace NaN and +inf in the buffers first.
     """
 
     model: nn.Module
@@ -78,11 +79,14 @@ class Replay:
     batch_idx: int = 0
     standing: Callable[[], Sequence[Interceptor]] = tuple
     whole: Mapping[int, Tensor] = field(default_factory=dict)
+    heals_buffers: bool = False
 
     def run(self, change: Callable[[], Sequence[Interceptor]] | None = None) -> Outcome:
         """Run it. `change` is called behind the shield, where it may also edit the model, and gives the interceptors."""
         with shielded(self.model, self.whole) as copies:
             parameters = {compat.plain_name(name): tensor for name, tensor in self.model.named_parameters()}
+            for buffer in filter(is_spoilt, self.model.buffers() if self.heals_buffers else ()):
+                buffer.nan_to_num_(1.0, 1.0, -torch.inf)
             run = Run(copies, (change or self.standing)())
             with self.chance.rewound():
                 self.step(run)
@@ -101,6 +105,11 @@ class Replay:
 
         outcome = self.run(start)
         return recorders[0], outcome
+
+
+def is_spoilt(buffer: Tensor) -> bool:
+    """Minus infinity does not count, since masks are made of it."""
+    return buffer.is_floating_point() and buffer.layout == torch.strided and not (buffer < torch.inf).all()
 
 
 def device_of(model: nn.Module) -> torch.device:

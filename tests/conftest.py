@@ -1,0 +1,28 @@
+import logging
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def said(caplog):
+    """A function that returns the messages logged so far."""
+    caplog.set_level(logging.INFO, "lightning_gradguard")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "lightning_gradguard"]
+
+
+def _devices():
+    present = {"cpu": True, "lazy": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    return [name for name, is_present in present.items() if is_present]
+
+
+@pytest.fixture(params=_devices())
+def device(request):
+    return request.param

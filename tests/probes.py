@@ -1,0 +1,56 @@
+"""A model whose middle is one function, for `diagnose`."""
+
+import inspect
+
+import torch
+from torch import nn
+
+from lightning_gradguard import diagnose
+
+
+class Probe(nn.Module):
+    """`first` feeds `middle`, whose result is added to that of `bypass`, so the loss always has a graph."""
+
+    def __init__(self, middle, **parts):
+        super().__init__()
+        self.first, self.bypass, self.middle = nn.Linear(4, 4), nn.Linear(4, 4), middle
+        for name, part in parts.items():
+            setattr(self, name, part)
+        self.x, self.target = torch.randn(16, 4), torch.randn(16, 4)
+
+    def loss(self):
+        hidden = self.first(self.x)
+        takes_model = len(inspect.signature(self.middle).parameters) == 2
+        result = self.middle(hidden, self) if takes_model else self.middle(hidden)
+        return (result + self.bypass(self.x) - self.target).square().mean()
+
+
+def findings_of(middle, **parts):
+    model = Probe(middle, **parts)
+    return diagnose(model, model.loss)
+
+
+def warnings_of(middle, **parts):
+    return [finding for finding in findings_of(middle, **parts) if finding.severity == "warning"]
+
+
+def marked_lines(function):
+    """The lines that end in `# cause`, or the only line of a lambda."""
+    if function.__name__ == "<lambda>":
+        return {function.__code__.co_firstlineno}
+    lines, start = inspect.getsourcelines(function)
+    return {number for number, text in enumerate(lines, start) if text.rstrip().endswith("# cause")}
+
+
+def assert_blames(function, kind, **parts):
+    [finding] = warnings_of(function, **parts)
+    assert (finding.cause.kind, finding.cause.file) == (kind, inspect.getsourcefile(function)), finding
+    assert finding.cause.line in marked_lines(function), finding
+    assert finding.certainty == "confirmed", finding
+    return finding
+
+
+def label(item):
+    if getattr(item, "__name__", None) == "<lambda>":
+        return inspect.getsource(item).strip().partition(":")[2].strip(" ,)")[:60]
+    return getattr(item, "__name__", None)
