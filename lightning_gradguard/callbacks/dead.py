@@ -19,8 +19,7 @@ from lightning_gradguard.report.console import say
 from lightning_gradguard.trace.dead import Circumstances
 from lightning_gradguard.trace.investigate import Diagnosis, investigate_dead, unexplained
 
-_DDP_STALLS = "DDP waits for a gradient of every parameter, and will raise on the next batch"
-_DDP_ADVICE = 'or train with strategy="ddp_find_unused_parameters_true"'
+_DDP_STALLS = 'DDP will raise on the next batch for lack of this gradient; "ddp_find_unused_parameters_true" would not'
 
 
 class DeadWatch:
@@ -62,7 +61,7 @@ class DeadWatch:
         Returns whether the step must then be dropped. Other ranks may not be here, so there is no collective.
         """
         cases = self._cases_of_failing_loss()
-        ending = self._act(cases, self._setup.ranks.first_to(f"loss/{self._setup.trainer.global_step}"))
+        ending = self._act_alone(cases)
         replay = self._fit.replay(self._fit.steps.window[-1], None if self._setup.sharded else {}, at_backward=True)
         if any(case.repair for case in cases) and not ending and not isinstance(replay, str):
             self._setup.deliver(loss, replay.run().grads)
@@ -90,8 +89,8 @@ class DeadWatch:
         missing = [name for name, tensor in self._setup.parameters.items() if tensor.requires_grad and tensor.grad is None]
         verdicts = check.with_verdict(ZERO) | dict.fromkeys(missing, MISSING)
         cases = [case for case in self._cases(verdicts, {}) if set(case.finding.parameters).intersection(missing)]
-        cases = [case if case.repair else self._as_warning(case, f"{_DDP_STALLS}: fix this, {_DDP_ADVICE}") for case in cases]
-        ending = self._act(cases, self._setup.ranks.first_to(f"stall/{self._setup.trainer.global_step}"))
+        cases = [case if case.repair else self._as_warning(case, _DDP_STALLS) for case in cases]
+        ending = self._act_alone(cases)
         if ending or (cases and all(case.repair for case in cases)):
             self._setup.finish_reduction()
             return True
@@ -161,7 +160,15 @@ class DeadWatch:
         return Circumstances(untrained, excused, followers, self._streaks.was_live)
 
     def _as_warning(self, case: Case, consequence: str) -> Case:
-        return replace(case, finding=replace(case.finding, severity="warning"), outcome=consequence)
+        if case.finding.severity == "note" and case.finding.cause is not None:
+            return replace(case, finding=replace(case.finding, severity="warning"), proof=consequence)
+        outcome = "\n  ".join(filter(None, [case.outcome, consequence]))
+        return replace(case, finding=replace(case.finding, severity="warning"), outcome=outcome)
+
+    def _act_alone(self, cases: list[Case]) -> bool:
+        """Act without a vote. Whichever rank gets here first speaks for those that follow."""
+        speaker = self._setup.ranks.first_to(f"{self._fit.number}/{self._setup.trainer.global_step}")
+        return self._act([replace(case, finding=replace(case.finding, rank=speaker)) for case in cases], speaker)
 
     def _act(self, cases: list[Case], speaker: int) -> bool:
         """Publish the warnings and carry out their policies. Returns whether the fit is ending."""
@@ -169,8 +176,7 @@ class DeadWatch:
         for case in cases:
             policy = self._fit.options.on_dead.strongest(case.finding.parameters)
             action = case.repair.action if case.repair else policy if policy in policies.ENDING else None
-            rank = speaker if self._setup.ranks.rank != speaker and speaker else case.finding.rank
-            findings.append(self._fit.publish(replace(case, finding=replace(case.finding, action=action, rank=rank)), speaker))
+            findings.append(self._fit.publish(replace(case, finding=replace(case.finding, action=action)), speaker))
             if case.repair:
                 self._repairs.adopt(case.repair)
                 self._streaks.restart(case.finding.parameters)

@@ -1,5 +1,6 @@
 """What the two watches of one fit share: its set-up, its steps, and the means to replay and to report."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from lightning_gradguard.trace.intercept import Interceptor
 from lightning_gradguard.trace.investigate import NO_REPLAY, unexplained
 from lightning_gradguard.trace.replay import Replay
 
+_FITS = itertools.count()
 Whole = Mapping[int, Tensor] | None
 
 
@@ -39,6 +41,8 @@ class Fit:
     def __init__(self, setup: Setup, options: Options, memory: Memory, on_change: Callable[[], None]) -> None:
         self.setup, self.options, self.memory, self._on_change = setup, options, memory, on_change
         self.steps = Steps(setup, options.replay and not setup.opaque, options.on_nonfinite != "warn")
+        #: The same on every rank, and different for each fit of a process.
+        self.number = next(_FITS)
         self._said: set[str] = set()
         self._folder = log_folder(setup)
         self._ignored: dict[str, bool] = {}

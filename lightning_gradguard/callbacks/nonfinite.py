@@ -191,7 +191,10 @@ class NonFiniteWatch:
             if isinstance(replay, str):
                 return None
             outcome = replay.run(lambda: self._fit.with_repairs(*repairs))
-            if outcome.spoilt(check.names) or not all(map(_same_loss, outcome.losses[-1:], batch.losses[-1:])):
+            # Under manual optimization the guard sees the loss only once it is scaled.
+            scale = 1.0 if self._setup.model.automatic_optimization else self._setup.scale
+            losses = [loss * scale for loss in outcome.losses[-1:]]
+            if outcome.spoilt(check.names) or not all(map(_same_loss, losses, batch.losses[-1:])):
                 return None
             for name in set(check.names).intersection(outcome.grads):
                 parts = [grad for grad in (totals.get(name), outcome.grads[name]) if grad is not None]

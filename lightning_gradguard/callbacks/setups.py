@@ -88,7 +88,8 @@ class Setup:
         held = {name for optimizer in self.trainer.optimizers for name in self.held_by(optimizer)[0]}
         # While one of several optimizers is toggled on, the others' parameters only look frozen.
         toggled = self.model._param_requires_grad_state
-        return {name for name, p in self.parameters.items() if name not in held or not toggled.get(p, p.requires_grad)}
+        filled = {name: tensor for name, tensor in self.parameters.items() if _has_elements(tensor)}
+        return {name for name, p in filled.items() if name not in held or not toggled.get(p, p.requires_grad)}
 
     def has_spoilt_weights(self) -> bool:
         spoilt = NONFINITE in read([parameter.detach() for parameter in self.parameters.values() if _has_elements(parameter)]).verdicts

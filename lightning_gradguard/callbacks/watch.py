@@ -13,7 +13,7 @@ from lightning_gradguard.callbacks.nonfinite import NonFiniteWatch
 from lightning_gradguard.callbacks.repairs import Repairs
 from lightning_gradguard.callbacks.setups import Check, Setup
 from lightning_gradguard.detect.verdicts import NONFINITE
-from lightning_gradguard.trace.nodes import cannot_backward
+from lightning_gradguard.trace.nodes import cannot_backward, lacks_derivative
 from lightning_gradguard.trace.record import Recorder
 
 SKIPPING = ("skip", "safe_backward")
@@ -117,8 +117,8 @@ class Watch:
         self._steps.end_batch()
 
     def explain_crash(self, error: BaseException) -> None:
-        """A backward pass that met an operation without a derivative, later than the first step."""
-        if "derivative for" in str(error) and self._steps.window and not self._memory.journal.findings:
+        """A backward pass that met something without a derivative, which could not be seen coming."""
+        if lacks_derivative(error) and self._steps.window and not self._memory.journal.findings:
             self._dead.explain_crash()
 
     def close(self, completed: bool) -> None:

@@ -36,7 +36,9 @@ def gather(call: Operands, hard: Tensor) -> Tensor | None:
         return None
     weights, candidates = (part.expand(*hard.shape, -1) for part in blend)
     _check_size(weights.numel())
-    options = source.unsqueeze(-1).expand(*source.shape, weights.shape[-1]).gather(dim % source.dim(), candidates)
+    # `take_along_dim` broadcasts its source.
+    shape = [max(sizes) if axis != dim % hard.dim() else sizes[0] for axis, sizes in enumerate(zip(source.shape, hard.shape, strict=True))]
+    options = source.unsqueeze(-1).expand(*shape, weights.shape[-1]).gather(dim % hard.dim(), candidates)
     return (options * weights).sum(-1)  # type: ignore[no-any-return]
 
 
@@ -104,7 +106,7 @@ def _mix_rows(source: Tensor, dim: int, weights: Tensor, candidates: Tensor) -> 
         _check_size(candidates.numel() * flat.shape[1])
         mixed = (weights.unsqueeze(-1) * flat[candidates]).sum(-2)
     lead = weights.dim() - 1
-    return mixed.reshape(*weights.shape[:-1], *rows.shape[1:]).movedim(tuple(range(lead)), tuple(range(dim, dim + lead)))
+    return mixed.reshape(weights.shape[:-1] + rows.shape[1:]).movedim(tuple(range(lead)), tuple(range(dim, dim + lead)))
 
 
 def _subscript(call: Operands, source: Tensor) -> tuple[list[Any], int, int, Tensor, Tensor] | None:

@@ -9,6 +9,7 @@ from lightning_gradguard.findings import Finding
 from lightning_gradguard.repair.ledger import Repair
 from lightning_gradguard.repair.plan import Plan, plan_repair
 from lightning_gradguard.report import advice, text
+from lightning_gradguard.report.edits import suggested_edit
 from lightning_gradguard.trace.graph import Record
 from lightning_gradguard.trace.investigate import Diagnosis
 
@@ -18,6 +19,8 @@ class Case:
     finding: Finding
     proof: str
     plan: Plan = field(default_factory=Plan)
+    #: The user's own expression with a straight-through gradient, where it could be written.
+    edit: str | None = None
     #: The repair to put in force.
     repair: Repair | None = None
     #: What the guard did or could not do, as a line of the message.
@@ -27,12 +30,13 @@ class Case:
 
     @classmethod
     def of(cls, diagnosis: Diagnosis, record: Record, modules: Mapping[str, nn.Module]) -> "Case":
-        plan = Plan()
+        plan, edit = Plan(), None
         if diagnosis.dead is not None:
             plan = plan_repair(diagnosis.dead, record, modules)
+            edit = suggested_edit(diagnosis.dead) if plan.sites else None
         elif diagnosis.spoilt is not None:
             plan = Plan(sites=list(dict.fromkeys(call.site for call in diagnosis.spoilt.leaks if not call.implicit)))
-        return cls(diagnosis.finding, diagnosis.proof, plan)
+        return cls(diagnosis.finding, diagnosis.proof, plan, edit)
 
     def worded(self, everyone: Sequence[str], position: str = "") -> Finding:
         """The finding with its message. `everyone` is all of the model's parameters."""
@@ -42,7 +46,7 @@ class Case:
         lines = [self.outcome] if self.outcome else []
         layer = next(iter(self.plan.layers), None)
         if finding.cause is not None and self.repair is not None:
-            lines.append(f"to make it permanent: {advice.permanent_edit(finding.cause, layer)}")
+            lines.append(f"to make it permanent: {self.edit or advice.permanent_edit(finding.cause, layer)}")
         elif finding.cause is not None:
             offer_policy = self.plan.refusal is None and self.outcome is None
             lines.append(f"fix: {advice.fix(finding.cause, layer, offer_policy)}")

@@ -5,6 +5,7 @@ expression that took the number out, which names hold something computed from it
 """
 
 import ast
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
@@ -39,7 +40,7 @@ class _Spread:
         self._slices: dict[tuple[str, int], _Slice] = {}
         self._attributes: set[str] = set()
         self._verdicts: dict[tuple[Place, bool], bool] = {}
-        self._own = set(place.spots)
+        self._own, self._line = set(place.spots), [(spot.code, spot.line) for spot in place.spots[-1:]]
         self.readable = bool(place.spots) and bool(source.enclosing(place.spots[-1]))
         for spot in _statement_spots(place):
             nodes = source.enclosing(spot)
@@ -53,7 +54,8 @@ class _Spread:
         # A call can only be handed the number as a Python argument, or inside a tensor of unknown origin.
         open_to_it = call.op in _CONSTRUCTORS or any(map(_is_foreign, call.inputs))
         if not self.readable:
-            return open_to_it
+            on_same_line = [(spot.code, spot.line) for spot in call.place.spots[-1:]] == self._line
+            return open_to_it or (on_same_line and call.numbers != ())
         open_to_it = open_to_it or _takes_computed_number(call)
         key = (call.place, open_to_it)
         if key not in self._verdicts:
@@ -148,8 +150,16 @@ def _takes_computed_number(call: Call) -> bool:
     if not call.numbers:
         return call.numbers is None
     nodes = source.enclosing(call.place.spots[-1])[-1:] if call.place.spots else ()
-    literals = {each.value for node in nodes for each in ast.walk(node) if isinstance(each, ast.Constant)}
-    return not literals.issuperset(map(abs, call.numbers))
+    literals = Counter(literal for node in nodes for literal in _literals(node))
+    return bool(Counter(abs(number) for number in call.numbers if not isinstance(number, bool)) - literals)
+
+
+def _literals(node: ast.AST) -> Iterator[object]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Constant):
+            yield child.value
+        elif isinstance(child, (ast.Tuple, ast.List, ast.Slice, ast.UnaryOp, ast.keyword)):
+            yield from _literals(child)
 
 
 def _is_foreign(edge: Edge) -> bool:

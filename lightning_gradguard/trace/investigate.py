@@ -102,8 +102,7 @@ def _prove_dead(dead: Dead, replay: Replay | str, baseline: Outcome | Replay | s
         return "suspected", outcome
     revived, total = len(outcome.live(dead.parameters)), len(dead.parameters)
     if revived:
-        share = "the parameter gets" if total == 1 else f"all {total} parameters get" if revived == total else ""
-        share = share or f"{revived} of {total} parameters get"
+        share = "the parameter gets" if total == 1 else f"{revived} of {total} parameters get"
         return "confirmed", f"with a gradient carried across this operation, {share} a gradient"
     others = [cut.cause for cuts in dead.paths for cut in cuts if cut.line != cuts[0].line]
     also = f": `{others[0].op}` on line {others[0].line} stops it too" if others else ""

@@ -25,6 +25,7 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _TORCH_MODELS = tuple(
     _TORCH + part.replace("/", os.sep) for part in ("nn/modules/", "nn/utils/", "distributions/", "ao/")
 )
+_SHARDING = os.path.join(_TORCH, "distributed", "fsdp")
 _INSTALLED = {"site-packages", "dist-packages"}
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
 
@@ -114,6 +115,16 @@ class Locator:
             owner = (outer.module, outer.owned) if module is None else (module, len(spots) - inside)
             place = self._places[key] = Place(owner[0], spots, owner[1])
         return place
+
+
+def is_sharding_call() -> bool:
+    """Whether FSDP itself is making the current call, to gather or free parameters."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not compat.MODULE_CALL and _is_plumbing(frame.f_code.co_filename):
+        if frame.f_code.co_filename.startswith(_SHARDING):
+            return True
+        frame = frame.f_back
+    return False
 
 
 @lru_cache(maxsize=1024)

@@ -16,6 +16,7 @@ from lightning_gradguard.trace import ops
 from lightning_gradguard.trace.graph import Call, Edge, Record, Sort, Value
 from lightning_gradguard.trace.intercept import Interceptor, Region, Routed
 from lightning_gradguard.trace.nodes import CAPTURED, Joiner, summary
+from lightning_gradguard.trace.places import is_sharding_call
 
 MAX_CALLS = 1_000_000
 _Argument = tuple[ops.Slot, Tensor]
@@ -47,6 +48,7 @@ class Recorder(Interceptor):
         self._memory: Any = WeakIdKeyDictionary()
         self._parameters = {id(tensor): compat.plain_name(name) for name, tensor in model.named_parameters()}
         self._labels = {id(tensor): f"the buffer `{compat.plain_name(name)}`" for name, tensor in model.named_buffers()}
+        self._is_sharded = any(map(compat.is_sharded, model.parameters()))
         self._regions: list[Region] = []
         self._first_pass: Iterator[Call] | None = None
 
@@ -60,7 +62,7 @@ class Recorder(Interceptor):
         return loss
 
     def intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.record.failure:
+        if self.record.failure or (self._is_sharded and is_sharding_call()):
             return func(*args, **kwargs)
         if func is Tensor.backward or func is torch.autograd.backward:
             for loss in tensors_in(args[:1]):

@@ -11,7 +11,7 @@ from lightning_gradguard import compat
 from lightning_gradguard.detect.verdicts import LIVE, NONFINITE, read
 from lightning_gradguard.trace.chance import RandomState
 from lightning_gradguard.trace.intercept import Interceptor, run_under
-from lightning_gradguard.trace.nodes import cannot_backward
+from lightning_gradguard.trace.nodes import lacks_derivative
 from lightning_gradguard.trace.record import Recorder
 from lightning_gradguard.trace.shield import Copies, shielded
 
@@ -55,8 +55,12 @@ class Run:
             for interceptor in reversed(self.interceptors):
                 loss = interceptor.at_loss(loss)
             scaled = loss * scale if scale != 1 else loss
-        if scaled.requires_grad and not cannot_backward(scaled):
-            scaled.backward(*args, **kwargs)  # type: ignore[no-untyped-call]
+        try:
+            if scaled.requires_grad:
+                scaled.backward(*args, **kwargs)
+        except RuntimeError as error:
+            if not lacks_derivative(error):
+                raise
 
 
 @dataclass

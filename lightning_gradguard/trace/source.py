@@ -86,6 +86,8 @@ def _parse(text: str) -> ast.AST | None:
 def _positioned_children(node: ast.AST) -> list[ast.AST]:
     children = []
     for child in ast.iter_child_nodes(node):
+        # A definition's span begins after its decorators.
+        children += getattr(child, "decorator_list", [])
         children += [child] if hasattr(child, "lineno") else _positioned_children(child)
     return children
 

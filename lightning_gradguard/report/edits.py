@@ -1,0 +1,53 @@
+"""Writes the straight-through version of the user's own expression, where that is simple enough to be right."""
+
+import ast
+
+from lightning_gradguard.trace import ops, source
+from lightning_gradguard.trace.dead import Dead
+
+_LONGEST = 140
+_SMOOTH = {
+    **dict.fromkeys(("round", "floor", "ceil", "trunc", "long", "int", "bernoulli"), "{}"),
+    **dict.fromkeys(("sign", "sgn"), "torch.tanh({})"),
+}
+
+
+def suggested_edit(dead: Dead) -> str | None:
+    """`old` -> `new` for the blamed expression. None inside a library, for a chain of selections, and on Python 3.10."""
+    calls = [call for call in dead.paths[0][0].calls if call.op == dead.cause.op and call.place.spots]
+    if len(calls) != 1 or calls[0].in_place or calls[0].place.spots[-1].line != dead.cause.line:
+        return None
+    nodes = source.enclosing(calls[0].place.spots[-1])
+    if not nodes or any(isinstance(node, (ast.For, ast.While)) for node in nodes) and dead.cause.op == "where":
+        return None
+    hard, soft = ast.unparse(nodes[-1]), _smooth(nodes[-1], calls[0].op)
+    # Its result is a float, which the other uses of a mask or an index would not take.
+    if soft is None or len(hard) + len(soft) > _LONGEST or dead.cause.kind == "index_rebuild":
+        return None
+    return f"replace `{hard}` by `lightning_gradguard.straight_through({hard}, {soft})`"
+
+
+def _smooth(node: ast.AST, op: str) -> str | None:
+    if op in ops.COMPARISONS:
+        return _sigmoid(node)
+    if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Attribute) or node.keywords:
+        return None
+    is_function = ast.unparse(node.func.value) == "torch"
+    operands = node.args if is_function else [node.func.value, *node.args]
+    if op in _SMOOTH and len(operands) == 1:
+        return _SMOOTH[op].format(ast.unparse(operands[0]))
+    if op == "where" and is_function and len(operands) == 3 and (share := _sigmoid(operands[0])):
+        on, off = operands[1:]
+        rise = ast.BinOp(ast.BinOp(on, ast.Sub(), off), ast.Mult(), ast.Name(share))
+        return ast.unparse(ast.BinOp(off, ast.Add(), rise))
+    return None
+
+
+def _sigmoid(node: ast.AST) -> str | None:
+    if not isinstance(node, ast.Compare) or len(node.ops) != 1 or isinstance(node.ops[0], (ast.Eq, ast.NotEq)):
+        return None
+    high, low = node.left, node.comparators[0]
+    if isinstance(node.ops[0], (ast.Lt, ast.LtE)):
+        high, low = low, high
+    is_zero = isinstance(low, ast.Constant) and low.value == 0
+    return f"torch.sigmoid({ast.unparse(high if is_zero else ast.BinOp(high, ast.Sub(), low))})"

@@ -1,0 +1,31 @@
+"""Runs Python in a real process that can import the package and the test models."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = ROOT / "tests" / "scripts"
+
+
+def environment(**extra):
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    # `seed_everything` and the distributed tests leave variables behind that would steer a child.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PL_")}
+    return inherited | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"} | extra
+
+
+def python(*args, cwd=None, timeout=240):
+    """The standard output and error of a run that must succeed in time. No process outlives it."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, *map(str, args)], cwd=cwd, env=environment(), start_new_session=True, **pipes) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == 0, err[-4000:]
+    return out, err

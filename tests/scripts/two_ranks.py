@@ -1,0 +1,165 @@
+"""Runs every scenario of one strategy in two real processes, and writes what each rank saw.
+
+usage: python two_ranks.py STRATEGY FOLDER
+"""
+
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.utils.data import DataLoader, Sampler
+from training import Net, data, fit, healthy, leaky_root, rounded, safe_root, thresholded
+
+from lightning_gradguard import GradGuard, GradientError, GradientMonitor, Warmup
+from lightning_gradguard.metrics import GradientHealth
+from lightning_gradguard.trace import investigate
+
+
+class Logging(Net):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, optimizer=torch.optim.SGD, **kwargs)
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("loss", loss, sync_dist=True)
+        return loss
+
+    def configure_model(self):
+        if isinstance(self.trainer.strategy, ModelParallelStrategy):
+            from torch.distributed.fsdp import fully_shard
+
+            # The head has one row, so rank 1 holds an empty shard of it.
+            for module in (self.first, self.head):
+                fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+
+class Gathering(Logging):
+    def loss(self, batch):
+        self.all_gather(batch[0].mean())
+        return super().loss(batch)
+
+
+class WithSpare(Logging):
+    def __init__(self):
+        super().__init__()
+        self.spare = nn.Linear(2, 2)
+
+
+class NoGraph(Logging):
+    def forward(self, x):
+        return (super().forward(x) * 4).long().float()
+
+
+class FlatOnCpu(FSDPStrategy):
+    """Lightning refuses FSDP1 on the CPU only by its name."""
+
+    def _setup_model(self, model):
+        return dist.fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+
+class Interleaved(Sampler):
+    def __len__(self):
+        return 32
+
+    def __iter__(self):
+        return iter(range(dist.get_rank(), 64, 2))
+
+
+def strategy_named(name):
+    if name == "fsdp2":
+        return ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    return FlatOnCpu() if name == "fsdp1" else name
+
+
+# Row 3 of a batch has an odd index, so every fault in the data is on rank 1 alone.
+SCENARIOS = {
+    "bare": (lambda: Logging(healthy), None, {}),
+    "healthy": (lambda: Logging(healthy), {"on_dead": "straight_through", "on_nonfinite": "safe_backward"}, {}),
+    "dead_bare": (lambda: Logging(rounded), None, {}),
+    "dead": (lambda: Logging(rounded), {}, {}),
+    "straight_through": (lambda: Logging(rounded), {"on_dead": "straight_through"}, {}),
+    "warmup": (lambda: Logging(rounded), {"on_dead": Warmup(until_step=6)}, {}),
+    "stop": (lambda: Logging(rounded), {"on_dead": "stop"}, {}),
+    "nan": (lambda: Logging(leaky_root), {}, {"zero_in": [4]}),
+    "skip": (lambda: Logging(healthy), {"on_nonfinite": "skip"}, {"nan_in": [4]}),
+    "by_hand": (lambda: Logging(safe_root), None, {"zero_in": [4]}),
+    "safe_backward": (lambda: Logging(leaky_root), {"on_nonfinite": "safe_backward"}, {"zero_in": [4]}),
+    "raise": (lambda: Logging(healthy), {"on_nonfinite": "raise"}, {"nan_in": [4]}),
+    "collective": (lambda: Gathering(leaky_root), {"on_nonfinite": "skip"}, {"zero_in": [4]}),
+    "failing_tracer": (lambda: Logging(leaky_root), {"on_nonfinite": "skip"}, {"zero_in": [4]}),
+    "missing": (lambda: Logging(thresholded), {"on_dead": "straight_through"}, {}),
+    "no_graph": (NoGraph, {"on_dead": "straight_through"}, {}),
+    "unused": (WithSpare, {}, {}),
+}
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).flatten().tolist()
+
+
+def run(name, strategy, folder, messages):
+    make, options, faults = SCENARIOS[name]
+    model, guard, error = make(), GradGuard(**options or {}), None
+    callbacks = [] if options is None else [guard, GradientMonitor()]
+    explain = investigate.explain_nonfinite
+    if name == "failing_tracer":
+        investigate.explain_nonfinite = lambda *args: 1 / 0
+    messages.clear()
+    try:
+        logger = CSVLogger(folder, name, version=0)
+        setup = {"devices": 2, "strategy": strategy_named(strategy), "logger": logger, "log_every_n_steps": 4}
+        loader = DataLoader(data(**faults).dataset, batch_size=8, sampler=Interleaved())
+        fit(model, *callbacks, loader=loader, use_distributed_sampler=False, **setup)
+    except (GradientError, RuntimeError) as raised:
+        error = f"{type(raised).__name__}: {raised}"
+    investigate.explain_nonfinite = explain
+    findings = [
+        {"kind": f.cause and f.cause.kind, **{k: v for k, v in vars(f).items() if k != "cause"}} for f in guard.findings
+    ]
+    weights = {name: whole(tensor.detach()) for name, tensor in model.named_parameters()}
+    return {"findings": findings, "weights": weights, "said": list(messages), "error": error, "steps": model.global_step}
+
+
+def collectives_per_step(strategy):
+    def count(*callbacks):
+        calls = []
+        originals = {name: getattr(dist, name) for name in ("all_reduce", "all_gather", "all_gather_object")}
+        for name, function in originals.items():
+            setattr(dist, name, lambda *a, function=function, **k: calls.append(None) or function(*a, **k))
+        fit(Logging(), *callbacks, devices=2, strategy=strategy_named(strategy), steps=40)
+        vars(dist).update(originals)
+        return len(calls)
+
+    return (count(GradGuard()) - count()) // 40
+
+
+def shares_over_ranks():
+    health = GradientHealth()
+    health.update([torch.ones(1), torch.full((1,), torch.nan) if dist.get_rank() else None])
+    return {name: float(share) for name, share in health.compute().items()}
+
+
+def main(strategy, folder):
+    torch.set_num_threads(1)
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("lightning_gradguard").addHandler(handler)
+    names = ["straight_through", "skip", "nan"] if strategy == "ddp_spawn" else SCENARIOS
+    results = {name: run(name, strategy, folder, messages) for name in names}
+    if strategy != "ddp_spawn":
+        results |= {"collectives": collectives_per_step(strategy), "shares": shares_over_ranks()}
+    Path(folder, f"rank{os.environ.get('LOCAL_RANK', 0)}.json").write_text(json.dumps(results))
+    if dist.is_initialized():
+        dist.barrier()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

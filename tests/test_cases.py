@@ -1,0 +1,107 @@
+"""Whole training runs with a known answer; see `cases/README.md`."""
+
+import importlib.util
+import re
+import sys
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from training import QUIET, assert_same, is_finite, warnings_in
+
+from lightning_gradguard import GradGuard, GradientError
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+PATHS = sorted((Path(__file__).parent / "cases").glob("*/*.py"))
+# Its codes are digits of one packed index, and no surrogate of `%` takes them apart again.
+NO_SOUND_REPAIR = "fsq_codes_from_indices"
+
+
+def cases(pattern):
+    chosen = [path for path in PATHS if re.search(pattern, path.read_text(), re.MULTILINE)]
+    marks = {path: [pytest.mark.libraries] if path.parent.name == "libraries" else [] for path in chosen}
+    return pytest.mark.parametrize("case", [pytest.param(p, id=p.stem, marks=marks[p]) for p in chosen], indirect=True)
+
+
+@pytest.fixture
+def case(request):
+    path = request.param
+    for library in re.findall(r'"(\w+)"', "".join(re.findall(r"^REQUIRES = .*", path.read_text(), re.MULTILINE))):
+        pytest.importorskip(library)
+    spec = importlib.util.spec_from_file_location(f"case_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+class Training(L.Callback):
+    def __init__(self, case, *callbacks, fixed=False, steps=None):
+        L.seed_everything(0, verbose=False)
+        self.model, loader = case.build(fixed) if case.SYMPTOM else case.build()
+        self.losses, self.error = [], None
+        options = QUIET | {"max_steps": steps or getattr(case, "STEPS", 40), "max_epochs": -1, "accelerator": "cpu"}
+        try:
+            L.Trainer(callbacks=[*callbacks, self], **options | getattr(case, "TRAINER", {})).fit(self.model, loader)
+        except Exception as error:
+            self.error = error
+
+    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+        if outputs and "loss" in outputs:
+            self.losses.append(float(outputs["loss"]))
+
+    @property
+    def final_loss(self):
+        return torch.tensor(self.losses[-len(self.losses) // 10 :]).mean()
+
+    def assert_same_as(self, other):
+        runs = [[torch.tensor(run.losses), *filter(torch.is_tensor, run.model.state_dict().values())] for run in (self, other)]
+        assert_same(*runs)
+        assert type(self.error) is type(other.error)
+
+
+@cases("^SYMPTOM = None")
+def test_a_healthy_model_is_quiet_and_untouched_by_any_policy(case):
+    guard = GradGuard(on_dead="straight_through", on_nonfinite="safe_backward")
+    run = Training(case, guard)
+    run.assert_same_as(Training(case))
+    assert (run.error, warnings_in(guard)) == (None, [])
+
+
+@cases('^SYMPTOM = "')
+def test_a_fault_is_traced_to_its_line_without_changing_the_run(case):
+    guard = GradGuard()
+    Training(case, guard).assert_same_as(Training(case))
+    findings = guard.findings if case.KINDS == ("unused",) else warnings_in(guard)
+    named = [name for finding in findings for name in finding.parameters]
+    assert all(any(name.startswith(prefix) for name in named) for prefix in getattr(case, "AFFECTED", ("",)))
+    marked = [n for n, text in enumerate(Path(case.__file__).read_text().splitlines(), 1) if text.endswith("# cause")]
+    for finding in findings:
+        assert finding.cause.kind in case.KINDS
+        assert not marked or (finding.cause.file == case.__file__ and finding.cause.line in marked)
+        assert finding.severity == "note" or finding.certainty == "confirmed"
+
+
+@cases('^REPAIR = "straight_through"')
+def test_straight_through_gains_most_of_what_the_manual_fix_does(case):
+    guard = GradGuard(on_dead="straight_through")
+    run, by_hand, broken = (Training(case, *args, fixed=fixed, steps=300) for args, fixed in (([guard], 0), ([], 1), ([], 0)))
+    assert run.error is None
+    if NO_SOUND_REPAIR in case.__name__:
+        assert "not repaired" in warnings_in(guard)[0].message
+        return
+    start = by_hand.losses[0] if broken.error else broken.final_loss
+    assert (start - run.final_loss) / (start - by_hand.final_loss) >= 0.8
+
+
+@cases('^SYMPTOM = "nonfinite"\nKINDS = \\("(?!nonfinite_parameter)')
+def test_skipping_keeps_weights_and_buffers_finite(case):
+    run = Training(case, GradGuard(on_nonfinite="skip"))
+    assert is_finite(run.model)
+    assert isinstance(run.error, GradientError | None)
+
+
+@cases('^REPAIR = "safe_backward"')
+def test_safe_backward_follows_the_manual_fix(case):
+    run = Training(case, GradGuard(on_nonfinite="safe_backward"))
+    assert run.losses == pytest.approx(Training(case, fixed=True).losses, rel=1e-3, abs=1e-5)

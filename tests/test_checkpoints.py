@@ -1,0 +1,100 @@
+"""Repairs, warmups and findings across a resume and a second fit."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from training import Net, assert_same, data, defined, fit, leaky_root, rounded, thresholded
+
+from lightning_gradguard import DiscretizationWarmup, GradGuard, Warmup
+from lightning_gradguard.nn import Threshold
+
+STORED = Path(__file__).parent / "stored"
+SAVING = {"enable_checkpointing": True}
+
+
+def saver(folder):
+    return ModelCheckpoint(folder, filename="{epoch}", save_top_k=-1)
+
+
+@pytest.mark.parametrize("epoch", [0, 1, 2, 3])
+@pytest.mark.parametrize(
+    ("middle", "callback"),
+    [
+        (lambda: thresholded, lambda: GradGuard(on_dead="straight_through", patience=4)),
+        (lambda: thresholded, lambda: GradGuard(on_dead=Warmup(until_epoch=3), patience=5)),
+        (lambda: Threshold(mode="hard"), lambda: GradGuard(on_dead=Warmup(until_step=10))),
+        (lambda: Threshold(mode="hard"), lambda: DiscretizationWarmup(until_epoch=2)),
+        (lambda: leaky_root, lambda: GradGuard(on_nonfinite="safe_backward")),
+    ],
+)
+def test_a_resumed_run_ends_with_the_same_bits(middle, callback, epoch, tmp_path):
+    whole, resumed, first, second = Net(middle()), Net(middle()), callback(), callback()
+    loader = data(zero_in=[1], batches=4)
+    fit(whole, first, saver(tmp_path), loader=loader, steps=-1, max_epochs=5, **SAVING)
+    fit(resumed, second, loader=loader, steps=-1, max_epochs=5, ckpt_path=tmp_path / f"epoch={epoch}.ckpt")
+    assert_same(resumed, whole)
+    assert getattr(second, "findings", None) == getattr(first, "findings", None)
+
+
+def test_a_second_fit_keeps_its_repairs_and_another_model_starts_afresh():
+    model, guard = Net(thresholded), GradGuard(on_dead=Warmup(until_step=6))
+    fit(model, guard)
+    model.zero_grad()
+    seen = []
+    model.head.register_forward_pre_hook(lambda head, args: seen.append(args[0].unique().numel()))
+    fit(model, guard, steps=1)
+    assert (seen, model.first.weight.grad.any(), len(guard.findings)) == ([2], True, 1)
+    fit(Net(), guard)
+    assert guard.findings == ()
+
+
+def test_a_site_is_found_after_its_line_has_moved_and_not_after_it_has_changed(tmp_path, said):
+    original = "def middle(h, x):\n    return (h * 3).round()\n"
+    fit(Net(defined(original)), GradGuard(on_dead="straight_through"), saver(tmp_path), **SAVING)
+    resume = {"ckpt_path": tmp_path / "epoch=0.ckpt"}
+
+    moved = Net(defined("\n\ndef middle(h, x):\n    h = h * 1\n    return (h  *  3).round()  # moved\n"))
+    fit(moved, GradGuard(on_dead="straight_through"), steps=9, **resume)
+    assert moved.first.weight.grad.any()
+
+    changed = Net(defined("def middle(h, x):\n    return h + x.sum().round()\n"))
+    fit(changed, GradGuard(on_dead="straight_through"), steps=20, **resume)
+    assert sum("has not run since the fit resumed" in message for message in said()) == 1
+
+
+def test_a_policy_added_on_resume_acts_and_one_removed_does_not(tmp_path, said):
+    fit(Net(rounded), GradGuard(), saver(tmp_path), **SAVING)
+    guard = GradGuard(on_dead="straight_through")
+    fit(Net(rounded), guard, saver(tmp_path), steps=16, ckpt_path=tmp_path / "epoch=0.ckpt", **SAVING)
+    assert [finding.action for finding in guard.findings] == ["straight_through"]
+    model = Net(rounded)
+    fit(model, GradGuard(), steps=18, ckpt_path=tmp_path / "epoch=1.ckpt")
+    assert not model.first.weight.grad.any()
+    assert "is dropped, since this guard's policy does not ask for it" in said()[-1]
+
+
+def test_the_checkpoint_loads_without_this_package(tmp_path):
+    fit(Net(rounded), GradGuard(on_dead=Warmup(until_epoch=3)), saver(tmp_path), **SAVING)
+    code = "import sys, torch; sys.modules['lightning_gradguard'] = None; print(torch.load('epoch=0.ckpt', weights_only=True)['callbacks']['GradGuard']['version'])"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1\n"
+
+
+def test_state_of_version_1_opens_whole():
+    """The stored copy is what users hold: never regenerate it, add a migration instead."""
+    stored = json.loads((STORED / "guard_state_v1.json").read_text())
+    model, guard = Net(thresholded), GradGuard(on_dead=Warmup(until_epoch=3))
+    guard.load_state_dict(stored)
+    assert guard.state_dict() == stored
+    fit(model, guard, steps=1)
+    assert model.first.weight.grad.any()
+
+
+@pytest.mark.parametrize("callback", [GradGuard(), DiscretizationWarmup(until_step=1)])
+def test_state_from_a_later_release_is_refused(callback):
+    with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
+        callback.load_state_dict(callback.state_dict() | {"version": 99})

@@ -1,0 +1,114 @@
+"""`GradientHealth`, `GradientMonitor` and the picture."""
+
+import csv
+import math
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from matplotlib import pyplot
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+from training import Each, ManualNet, Net, data, fit, fp16, rounded, thresholded
+
+from lightning_gradguard import GradGuard, GradientMonitor
+from lightning_gradguard.callbacks import setups
+from lightning_gradguard.detect.verdicts import LIVE, NONFINITE, ZERO
+from lightning_gradguard.metrics import GradientHealth
+from lightning_gradguard.report.history import History, bands_of
+from lightning_gradguard.report.plot import draw
+
+
+def logged(tmp_path, model, *callbacks, **options):
+    fit(model, *callbacks, **{"logger": CSVLogger(tmp_path, "", version=""), "log_every_n_steps": 4} | options)
+    rows = list(csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines()))
+    return {name.removeprefix("gradguard/"): [float(row[name]) for row in rows if row[name]] for name in rows[0]}
+
+
+def test_gradient_health_takes_gradients_parameters_or_a_module():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False))
+    model[0].weight.grad = torch.full((2, 2), torch.inf)
+    health = GradientHealth()
+    for given in (model, model.parameters(), [model[0].weight.grad, None]):
+        assert health(given) == {"zero": 0, "missing": 0.5, "nonfinite": 0.5}
+    health.update([torch.zeros(2), torch.ones(2)])
+    assert health.compute() == {"zero": 0.125, "missing": 0.375, "nonfinite": 0.375}
+    figure, axes = health.plot()
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == ["zero", "missing", "nonfinite"]
+    pyplot.close(figure)
+    with pytest.raises(TypeError, match="holds str"):
+        health.update(["weight"])
+
+
+@pytest.mark.parametrize("options", [dict, lambda: fp16(init_scale=64.0)])
+def test_norms_are_the_true_ones_at_the_logging_interval(tmp_path, options):
+    norms = Each(lambda trainer, model: [float(torch.cat([p.grad.flatten() for p in m.parameters()]).norm()) for m in (model, model.head)])
+    model = Net(optimizer=lambda parameters, lr: torch.optim.AdamW(parameters, lr, fused=True))
+    columns = logged(tmp_path, model, GradientMonitor(), norms, **options())
+    assert columns["step"] == [3, 7]
+    assert columns["norm"] == pytest.approx([norms.seen[3][0], norms.seen[7][0]], rel=1e-5)
+    assert columns["norm/head"] == pytest.approx([norms.seen[3][1], norms.seen[7][1]], rel=1e-5)
+    assert set(columns) == {"step", "zero", "missing", "nonfinite", "norm", "norm/first", "norm/head"}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_beside_the_guard_it_reads_once_and_logs_the_guards_counts(tmp_path, order, monkeypatch):
+    reads = []
+    monkeypatch.setattr(setups, "read", lambda grads, real=setups.read: reads.append(None) or real(grads))
+    callbacks = [GradGuard(on_dead="straight_through", on_nonfinite="skip"), GradientMonitor()][::order]
+    columns = logged(tmp_path, Net(rounded), *callbacks, loader=data(nan_in=[5]))
+    assert len(reads) == 8
+    assert (columns["zero"], columns["nonfinite"]) == ([0.5, 0], [0, 0.25])
+    assert (columns["findings"], columns["repairs"], columns["skipped_steps"]) == ([1, 2], [1, 1], [0, 1])
+
+
+def test_with_two_optimizers_each_module_keeps_its_norm(tmp_path):
+    columns = logged(tmp_path, ManualNet(), GradientMonitor())
+    assert columns["missing"] == [0]
+    assert columns["norm"][0] == pytest.approx(math.hypot(columns["norm/first"][0], columns["norm/head"][0]))
+
+
+def test_early_stopping_and_checkpoints_can_monitor_it_between_logging_steps(tmp_path):
+    stopping = EarlyStopping("gradguard/missing", divergence_threshold=0.4)
+    saving = ModelCheckpoint(tmp_path, monitor="gradguard/norm")
+    trainer = fit(Net(thresholded), GradientMonitor(), stopping, saving, steps=80, enable_checkpointing=True)
+    assert trainer.global_step == 8
+    assert saving.best_model_score > 0
+
+
+def test_tensorboard_gets_scalars_and_the_picture(tmp_path):
+    logger = TensorBoardLogger(tmp_path, "", version="")
+    fit(Net(rounded), GradGuard(), GradientMonitor(), logger=logger, log_every_n_steps=4)
+    events = EventAccumulator(str(tmp_path)).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("gradguard/zero")] == [(3, 0.5), (7, 0.5)]
+    assert events.Tags()["images"] == ["gradguard/gradients"]
+    assert (tmp_path / "gradguard.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_picture_shows_where_the_gradient_stopped_and_came_back():
+    monitor = GradientMonitor()
+    with pytest.raises(RuntimeError, match="nothing to draw"):
+        monitor.plot()
+    fit(Net(rounded), GradGuard(on_dead="straight_through", on_nonfinite="skip"), monitor, loader=data(nan_in=[6]))
+    axes = monitor.plot().axes[0]
+    _, zero, _, nonfinite = (np.argwhere(~np.ma.getmaskarray(image.get_array())).tolist() for image in axes.images)
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["first", "head"]
+    assert (zero, nonfinite) == ([[0, 0], [0, 1], [0, 2], [0, 3]], [[0, 6], [1, 6]])
+    assert [3, 0] in axes.collections[0].get_offsets().tolist()
+
+
+def test_a_long_run_of_many_modules_stays_small_and_loses_no_fault():
+    history = History([f"blocks.{index}.$x^" for index in range(500)])
+    rows, size = np.arange(500), history.counts.nbytes + history.log_norms.nbytes
+    for step in range(0, 1_000_000, 500):
+        verdicts = np.full(500, LIVE)
+        verdicts[77], verdicts[300] = ZERO, NONFINITE if step == 400_000 else LIVE
+        history.add(step, rows, verdicts, np.ones(500))
+    _, shown = history.cells(list(bands_of(history.modules, 40).values()))
+    assert history.counts.nbytes + history.log_norms.nbytes == size
+    assert ((shown == ZERO).all(1).sum(), (shown == NONFINITE).sum()) == (1, 1)
+    figure = draw(history, [])
+    figure.draw_without_rendering()
+    assert len(figure.axes[0].get_yticklabels()) <= 40

@@ -1,0 +1,280 @@
+"""Straight-through and warmup at a call site in unedited code."""
+
+import copy
+import pickle
+import re
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from probes import label
+from torch import nn
+from torch.distributions import Bernoulli, Categorical, OneHotCategorical
+from torch.utils.checkpoint import checkpoint
+from training import Each, Net, assert_same, data, defined, fit, rounded, thresholded, warnings_in
+
+from lightning_gradguard import GradGuard, Warmup
+
+pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+LEVELS = torch.linspace(-1, 1, 8)
+EDGES = (LEVELS[1:] + LEVELS[:-1]) / 2
+ROWS = torch.arange(8)
+
+
+class Direct(Net):
+    """No trained layer follows the discretization, so only a surrogate that points the right way lowers the loss."""
+
+    def __init__(self, middle):
+        super().__init__(middle)
+        del self.head
+
+    def forward(self, x):
+        return self.middle(self.first(x)).reshape(8, -1).mean(1, keepdim=True)
+
+
+def masked_assignments(h):
+    out = torch.zeros_like(h)
+    out[h > 0.3] = 1.0
+    out[h < -0.3] = -1.0
+    return out
+
+
+def cumulative_bins(h):
+    out = torch.full_like(h, -1.0)
+    for edge, level in ((-0.5, -0.3), (0.0, 0.3), (0.5, 1.0)):
+        out = out.masked_fill(h > edge, level)
+    return out
+
+
+def overwritten_in_place(h):
+    h = h.clone()
+    h[h <= 0] = -1.0
+    h[h > 0] = 1.0
+    return h
+
+
+def cast_on_a_later_line(h):
+    high = h > 0
+    low = ~high
+    return high.T.contiguous().T.float() - low.to(h.dtype)
+
+
+def ternary(h):
+    up = (h > 0.3).float()
+    down = (h < -0.3).float()
+    return up - down
+
+
+def one_hot_by_assignment(h):
+    code = torch.zeros(8, 8)
+    code[ROWS, h.argmax(1)] = 1.0
+    return code @ LEVELS
+
+
+def under_checkpoint(reentrant):
+    def checkpointed(h):
+        return checkpoint(lambda x: (x * 2).sign().tanh() * 1.3, h, use_reentrant=reentrant)
+
+    return checkpointed
+
+
+REPAIRABLE = [
+    lambda h: torch.where(h > 0, 1.0, -1.0),
+    lambda h: torch.where(h < -0.3, -1.0, torch.where(h < 0.3, 0.0, 1.0)),
+    lambda h: torch.where(h > 0, 1, -1).float(),
+    lambda h: torch.ones_like(h).where(h > 0, -1.0),
+    lambda h: torch.ones_like(h).masked_fill_(h < 0, -1.0),
+    lambda h: h.round(),
+    lambda h: (h * 2).floor() / 2,
+    lambda h: (h * 2).ceil_() / 2,
+    lambda h: h.sign(),
+    lambda h: h // 0.5 / 2,
+    lambda h: torch.div(h, 0.5, rounding_mode="trunc") / 2,
+    lambda h: torch.heaviside(h, torch.tensor(0.0)) * 2 - 1,
+    lambda h: (h > 0) * 2.0 - 1,
+    lambda h: h.clone().gt_(0) * 2 - 1,
+    lambda h: ((h > 0) & (h < 50)).int().float() * 2 - 1,
+    lambda h: (h * 4).long().float() / 4,
+    lambda h: (h * 4).round().to(torch.int8) / 4,
+    lambda h: torch.bucketize(h, EDGES) / 3.5 - 1,
+    lambda h: LEVELS[torch.bucketize(h, EDGES)],
+    lambda h: LEVELS[torch.searchsorted(EDGES, h)],
+    lambda h: torch.bernoulli(h.sigmoid()) * 2 - 1,
+    lambda h: Bernoulli(logits=h).sample() * 2 - 1,
+    lambda h: LEVELS[Categorical(logits=h * 3).sample()],
+    lambda h: OneHotCategorical(logits=h * 3).sample() @ LEVELS,
+    lambda h: F.one_hot(h.argmax(1), 8).float() @ LEVELS,
+    lambda h: torch.zeros_like(h).scatter_(1, h.argmax(1, keepdim=True), 1.0) @ LEVELS,
+    lambda h: (h.argmin(1, keepdim=True) == ROWS).float() @ LEVELS,
+    lambda h: h.argmax(1) / 3.5 - 1,
+    lambda h: LEVELS[(h[..., None] - LEVELS).abs().argmin(-1)],
+    lambda h: F.embedding(h.max(1).indices, LEVELS[:, None]),
+    lambda h: LEVELS.index_select(0, h.argmax(1)),
+    lambda h: LEVELS.expand(8, 8)[ROWS, h.argmax(1)],
+    lambda h: LEVELS.expand(8, 8).gather(1, h.topk(2).indices),
+    lambda h: torch.take_along_dim(LEVELS[None], h.argsort(1)[:, :2], 1),
+    lambda h: LEVELS[h.argmax(1).tolist()],
+    lambda h: torch.stack([LEVELS[row.argmax().item()] for row in h]),
+    masked_assignments,
+    cumulative_bins,
+    overwritten_in_place,
+    cast_on_a_later_line,
+    ternary,
+    one_hot_by_assignment,
+    under_checkpoint(True),
+    under_checkpoint(False),
+]
+
+
+def hard_loss(model):
+    with torch.no_grad():
+        return torch.stack([model.loss(batch) for batch in data()]).mean()
+
+
+@pytest.mark.parametrize("policy", ["straight_through", Warmup(until_step=60)], ids=["straight_through", "warmup"])
+@pytest.mark.parametrize("middle", REPAIRABLE, ids=label)
+def test_a_repaired_site_learns(middle, policy):
+    model, guard = Direct(middle), GradGuard(on_dead=policy)
+    before = hard_loss(model)
+    fit(model, guard, steps=150)
+    assert [finding.action for finding in guard.findings] == [policy if isinstance(policy, str) else "warmup"]
+    assert hard_loss(model) < 0.4 * before
+
+
+@pytest.mark.parametrize("middle", REPAIRABLE, ids=label)
+def test_straight_through_keeps_the_forward_value_bit_for_bit(middle):
+    model, guard = Direct(middle), GradGuard(on_dead="straight_through")
+    model.make_optimizer = lambda parameters, lr: torch.optim.SGD(parameters, lr=0.0)
+    fit(model, guard)
+    bare = Direct(middle)
+    torch.manual_seed(0)
+    assert guard.findings[0].action == "straight_through"
+    with torch.no_grad():
+        assert_same(model.losses, [bare.loss(batch) for batch in data()])
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 records no columns")
+@pytest.mark.parametrize(
+    ("expression", "soft"),
+    [
+        ("(h * 3).round()", "h * 3"),
+        ("torch.sign(h)", "torch.tanh(h)"),
+        ("(h < 0.1).float()", "torch.sigmoid(0.1 - h)"),
+        ("torch.where(h > 0, 2.0, -1.0)", "-1.0 + (2.0 - -1.0) * torch.sigmoid(h)"),
+    ],
+)
+def test_the_edit_in_the_message_makes_the_repair_unnecessary(expression, soft):
+    source = f"import torch, lightning_gradguard\ndef middle(h, x):\n    return {expression}\n"
+    repairing, watching = GradGuard(on_dead="straight_through"), GradGuard()
+    fit(Net(defined(source)), repairing)
+    old, new = re.search("permanent: replace `(.*)` by `(.*)`", repairing.findings[0].message).groups()
+    assert new == f"lightning_gradguard.straight_through({old}, {soft})"
+    fit(Net(defined(source.replace(old, new))), watching)
+    assert watching.findings == ()
+
+
+def test_other_calls_of_the_operation_are_left_alone():
+    class TwoRoundings(Net):
+        def forward(self, x):
+            hidden = (self.first(x) * 3).round()
+            output = self.head(hidden)
+            return output + output.round() * 5
+
+    class ByHand(Net):
+        def forward(self, x):
+            hidden = self.first(x) * 3
+            output = self.head(hidden.round().detach() + (hidden - hidden.detach()) * (self.global_step > 3))
+            return output + output.round() * 5
+
+    repaired, by_hand = TwoRoundings(), ByHand()
+    fit(repaired, GradGuard(on_dead="straight_through"))
+    fit(by_hand)
+    assert_same(repaired, by_hand)
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2}])
+def test_a_loss_without_a_gradient_learns_from_its_first_step(options):
+    repaired, by_hand = Direct(lambda h: (h * 4).long().float()), Direct(lambda h: (h * 4).trunc().detach() + (h - h.detach()) * 4)
+    fit(repaired, GradGuard(on_dead="straight_through"), **options)
+    fit(by_hand, **options)
+    assert_same(repaired, by_hand)
+
+
+@pytest.mark.parametrize(
+    ("middle", "reason"),
+    [
+        (lambda h, x: h.detach(), "the value is detached"),
+        (lambda h, x: (h.detach() > 0).float(), "the value is detached"),
+        (lambda h, x: (h - 50).relu() + 1, "no cure for saturation"),
+        (lambda h, x: torch.ones(8, 8) * int(h.sum() + 50), "passes through Python numbers"),
+        (lambda h, x: x.repeat(1, 2).masked_fill(h < h.mean(), -1e9).softmax(1), "stand-in for infinity"),
+        (lambda h, x: x.repeat(1, 2)[h[:, 0] > h[:, 0].min()].mean(0).expand(8, 8), "a boolean index decides the shape"),
+        (lambda h, x: (h - 50).relu().round() + 1, "tried and undone, since it did not bring the gradient back"),
+    ],
+)
+def test_without_a_sound_repair_the_run_is_unchanged_and_the_message_says_why(middle, reason):
+    watched, bare, guard = Net(middle), Net(middle), GradGuard(on_dead="straight_through")
+    fit(watched, guard, steps=20)
+    fit(bare, steps=20)
+    [finding] = warnings_in(guard)
+    assert finding.action is None
+    assert reason in finding.message.partition("not repaired")[2].partition("fix:")[0]
+    assert_same(watched, bare)
+
+
+def test_without_replay_a_repair_is_judged_by_the_next_steps(said):
+    works, fails = (GradGuard(on_dead="straight_through", replay=False) for _ in range(2))
+    fit(Net(rounded), works, steps=20)
+    fit(Net(lambda h, x: (h - 50).relu().round() + 1), fails, steps=20)
+    assert [guard.findings[0].action for guard in (works, fails)] == ["straight_through", None]
+    assert sum("did not bring the gradient back, and is undone" in message for message in said()) == 1
+
+
+def test_warmup_is_soft_in_training_and_hard_in_validation():
+    class Validated(Net):
+        def validation_step(self, batch, batch_idx):
+            self(batch[0])
+
+    seen = []
+    model = Validated(thresholded)
+    model.head.register_forward_pre_hook(lambda head, args: seen.append((model.current_epoch, head.training, args[0].unique().numel() > 2)))
+    fit(model, GradGuard(on_dead=Warmup(until_epoch=2)), steps=24, validation=data())
+    assert {(epoch, training) for epoch, training, is_soft in seen if is_soft} == {(0, True), (1, True)}
+    assert all(is_soft for epoch, training, is_soft in seen if training and epoch == 1)
+
+
+def test_a_fault_found_after_the_warmup_goes_straight_through():
+    guard = GradGuard(on_dead=Warmup(until_step=2))
+    fit(Net(rounded), guard)
+    assert guard.findings[0].action == "straight_through"
+
+
+def test_the_first_matching_glob_decides_and_no_match_warns():
+    class Three(Net):
+        def __init__(self):
+            super().__init__()
+            self.second, self.third = nn.Linear(4, 8), nn.Linear(4, 8)
+
+        def forward(self, x):
+            hidden = self.first(x).sign()
+            hidden = hidden + self.second(x).sign()
+            return self.head(hidden + self.third(x).sign())
+
+    guard = GradGuard(on_dead={"first.*": "straight_through", "[fs]*": Warmup(until_epoch=5)})
+    fit(Three(), guard)
+    actions = {finding.parameters[0]: finding.action for finding in guard.findings}
+    assert actions == {"first.weight": "straight_through", "second.weight": "warmup", "third.weight": None}
+
+
+def test_the_model_can_be_copied_pickled_and_exported_during_a_repair():
+    def copies(trainer, model):
+        x = torch.ones(2, 4)
+        twins = [copy.deepcopy(model), pickle.loads(pickle.dumps(model)), torch.export.export(model, (x,)).module()]
+        return all(torch.equal(twin(x), model(x)) for twin in twins)
+
+    each = Each(lambda trainer, model: trainer.global_step != 6 or copies(trainer, model))
+    guard = GradGuard(on_dead=Warmup(until_epoch=9))
+    fit(Net(rounded), guard, each)
+    assert guard.findings[0].action == "warmup"
+    assert all(each.seen)

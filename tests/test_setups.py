@@ -1,0 +1,283 @@
+"""A healthy run, a dead gradient, a NaN and each policy, on every set-up that one process can run."""
+
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.tuner import Tuner
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from training import (
+    QUIET,
+    ManualNet,
+    Net,
+    assert_same,
+    data,
+    fit,
+    fp16,
+    healthy,
+    is_finite,
+    leaky_root,
+    rounded,
+    safe_root,
+    thresholded,
+    warnings_in,
+)
+
+from lightning_gradguard import GradGuard, GradientError, GradientMonitor, Warmup
+from lightning_gradguard.detect.verdicts import LIVE, MISSING, NONFINITE, ZERO, read
+
+FUSED = partial(torch.optim.AdamW, fused=True)
+
+
+class IterNet(Net):
+    def training_step(self, dataloader_iter):
+        batch, _, _ = next(dataloader_iter)
+        return self.loss(batch)
+
+
+class CompiledNet(Net):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        torch.compiler.reset()
+        self.forward = torch.compile(self.forward, backend="aot_eager", fullgraph=True)
+
+
+def whole_module_compiled(base):
+    def make(*args, **kwargs):
+        torch.compiler.reset()
+        return torch.compile(base(*args, **kwargs), backend="aot_eager")
+
+    return make
+
+
+SETUPS = {
+    "64": (Net, lambda: {"precision": "64-true"}),
+    "bf16-mixed": (Net, lambda: {"precision": "bf16-mixed"}),
+    "bf16-true": (Net, lambda: {"precision": "bf16-true"}),
+    "fp16": (Net, partial(fp16, init_scale=256.0)),
+    "fp16-fused": (partial(Net, optimizer=FUSED), partial(fp16, init_scale=256.0)),
+    "manual": (ManualNet, dict),
+    "manual-fp16": (ManualNet, partial(fp16, init_scale=256.0)),
+    "dataloader_iter": (IterNet, dict),
+    "compiled-forward": (CompiledNet, dict),
+    "compiled-module": (whole_module_compiled(Net), dict),
+    "compiled-manual": (whole_module_compiled(ManualNet), dict),
+    "cpu": (Net, dict),
+    "lazy": (Net, lambda: {"device": "lazy"}),
+    "cuda": (Net, lambda: {"device": "cuda"}),
+    "cuda-fp16": (Net, lambda: {"device": "cuda", "precision": "16-mixed"}),
+    "mps": (Net, lambda: {"device": "mps"}),
+}
+ABSENT = {"cuda": not torch.cuda.is_available(), "mps": not torch.backends.mps.is_available()}
+EVERY_BATCH = range(8)
+
+
+@pytest.fixture(params=[name for name in SETUPS if not ABSENT.get(name.partition("-")[0])])
+def train(request):
+    def run(middle, *callbacks, steps=16, **faults):
+        make, options = SETUPS[request.param]
+        model = make(middle)
+        fit(model, *callbacks, loader=data(**faults), steps=steps, **options())
+        return getattr(model, "_orig_mod", model)
+
+    return run
+
+
+def test_a_healthy_run_is_quiet_and_bit_identical(train, said):
+    guard = GradGuard(on_dead="straight_through", on_nonfinite="safe_backward")
+    watched = train(healthy, guard, GradientMonitor())
+    calls = Net.calls
+    assert_same(watched, train(healthy))
+    assert (said(), calls) == ([], Net.calls)
+
+
+@pytest.mark.parametrize(
+    ("middle", "faults", "kind"),
+    [
+        (rounded, {}, "discretization"),
+        (leaky_root, {"zero_in": EVERY_BATCH}, "masked_nonfinite"),
+        (healthy, {"nan_in": [2]}, "nonfinite_input"),
+    ],
+)
+def test_a_fault_is_confirmed_without_changing_the_run(train, middle, faults, kind):
+    guard = GradGuard()
+    assert_same(train(middle, guard, **faults), train(middle, **faults))
+    assert [(finding.cause.kind, finding.certainty) for finding in guard.findings] == [(kind, "confirmed")]
+
+
+@pytest.mark.parametrize("policy", ["straight_through", Warmup(until_step=12)], ids=["straight_through", "warmup"])
+def test_a_dead_gradient_is_repaired(train, policy):
+    guard = GradGuard(on_dead=policy)
+    model = train(thresholded, guard)
+    assert [finding.action for finding in guard.findings] == [policy if isinstance(policy, str) else "warmup"]
+    assert (model.first.weight.cpu().float() - Net().first.weight).abs().max() > 0.02
+
+
+def test_a_bad_step_is_skipped(train):
+    guard = GradGuard(on_nonfinite="skip")
+    assert is_finite(train(healthy, guard, nan_in=[2]))
+    assert [finding.action for finding in guard.findings] == ["skip"]
+
+
+def test_a_leak_is_made_safe(train):
+    guard = GradGuard(on_nonfinite="safe_backward")
+    model = train(leaky_root, guard, zero_in=EVERY_BATCH)
+    assert [finding.action for finding in guard.findings] == ["safe_backward"]
+    assert is_finite(model)
+    assert (model.first.weight.cpu().float() - Net().first.weight).abs().max() > 0.02
+
+
+@pytest.mark.parametrize(("middle", "faults"), [(rounded, {}), (healthy, {"nan_in": [2]})])
+def test_stop_and_raise(train, middle, faults):
+    model = train(middle, GradGuard(on_dead="stop", on_nonfinite="stop"), **faults)
+    assert model.global_step <= 8
+    assert is_finite(model)
+    with pytest.raises(GradientError):
+        train(middle, GradGuard(on_dead="raise", on_nonfinite="raise"), **faults)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, FUSED])
+def test_overflow_that_the_scaler_handles_is_no_alarm_and_no_replay(optimizer, said):
+    watched, bare = Net(optimizer=optimizer), Net(optimizer=optimizer)
+    fit(bare, steps=60, **fp16(init_scale=2.0**28, growth_interval=5))
+    fit(watched, GradGuard(on_nonfinite="raise"), steps=60, **fp16(init_scale=2.0**28, growth_interval=5))
+    assert (said(), Net.calls) == ([], 120)
+    assert_same(watched, bare)
+
+
+@pytest.mark.parametrize(("zero_in", "latest_step"), [(EVERY_BATCH, 2), ([1, 5], 24)])
+def test_a_nan_that_no_scale_cures_is_found_long_before_the_scale_is_gone(zero_in, latest_step):
+    guard = GradGuard()
+    fit(Net(leaky_root), guard, loader=data(zero_in), steps=40, **fp16(init_scale=4096.0))
+    assert [(finding.cause.kind, finding.step <= latest_step) for finding in guard.findings] == [("masked_nonfinite", True)]
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, partial(torch.optim.SGD, fused=True)])
+def test_a_step_redone_under_a_scaler_is_unscaled_once(optimizer):
+    repaired, by_hand = Net(leaky_root, optimizer), Net(safe_root, optimizer)
+    # The scaler itself drops the two steps before the guard may call it a fault.
+    fit(repaired, GradGuard(on_nonfinite="safe_backward"), loader=data(EVERY_BATCH), steps=3, **fp16(init_scale=256.0))
+    fit(by_hand, loader=data(EVERY_BATCH, without=[0, 1]), steps=1, **fp16(init_scale=64.0))
+    assert_same(repaired, by_hand)
+
+
+def test_underflow_is_named_and_a_scaler_cures_it():
+    class Faint(Net):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) * 1e-8
+
+    unscaled, scaled = GradGuard(), GradGuard()
+    fit(Faint(), unscaled, **fp16(init_scale=1.0))
+    fit(Faint(), scaled, **fp16())
+    assert ([finding.cause.kind for finding in unscaled.findings], scaled.findings) == (["underflow"], ())
+
+
+@pytest.mark.parametrize("middle", [healthy, rounded, leaky_root])
+def test_watching_causes_no_recompile(middle):
+    def graphs(*callbacks):
+        compiled = []
+        torch.compiler.reset()
+        model = Net(middle)
+        model.first = torch.compile(model.first, backend=lambda graph, inputs: compiled.append(graph) or graph, fullgraph=True)
+        fit(model, *callbacks, loader=data(zero_in=[5]))
+        return len(compiled)
+
+    guard = GradGuard()
+    assert graphs(guard) == graphs() == 1
+    assert all(finding.parameters == ("first.weight", "first.bias") for finding in guard.findings)
+
+
+def test_a_parameter_group_added_mid_run_is_watched():
+    class Growing(Net):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.head.parameters())
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.global_step == 5:
+                self.optimizers().add_param_group({"params": self.first.parameters()})
+
+    guard = GradGuard()
+    fit(Growing(rounded), guard, steps=16)
+    assert [(finding.parameters[0], finding.step) for finding in guard.findings] == [("first.weight", 8)]
+
+
+def test_a_manual_loss_without_a_gradient_is_rescued():
+    class Truncating(Net):
+        def forward(self, x):
+            return (super().forward(x) * 4).long().float()
+
+    class Manual(Truncating):
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+
+    manual, automatic = Manual(), Truncating()
+    manual.automatic_optimization = False
+    fit(manual, GradGuard(on_dead="straight_through"))
+    fit(automatic, GradGuard(on_dead="straight_through"))
+    assert_same(manual, automatic)
+
+
+def test_lazy_modules_and_empty_parameters():
+    model, guard = Net(rounded), GradGuard()
+    model.first, model.empty = nn.LazyLinear(8), nn.Parameter(torch.empty(0))
+    fit(model, guard, GradientMonitor())
+    assert [finding.parameters for finding in guard.findings] == [("first.weight", "first.bias")]
+
+
+def test_fast_dev_run_and_the_tuner(said, tmp_path):
+    L.Trainer(callbacks=[GradGuard(), GradientMonitor()], fast_dev_run=True, **QUIET).fit(Net(), data())
+    assert (said(), list(tmp_path.iterdir())) == ([], [])
+    model, guard = Net(rounded), GradGuard()
+    model.lr = 0.1
+    trainer = L.Trainer(callbacks=[guard, GradientMonitor()], max_steps=8, accelerator="cpu", **QUIET)
+    Tuner(trainer).lr_find(model, data(), num_training=25)
+    trainer.fit(model, data())
+    assert [finding.cause.op for finding in warnings_in(guard)] == ["round"]
+
+
+def test_verdicts_are_exact_where_a_norm_is_not(device):
+    grads = {
+        LIVE: [torch.full((9,), 1e-30), torch.full((9,), 1e30), torch.full((9,), 6e4).half()],
+        ZERO: [torch.zeros(3), torch.zeros(0)],
+        NONFINITE: [torch.tensor([1.0, torch.nan]), torch.tensor([0.0, -torch.inf])],
+    }
+    if device == "cpu":
+        grads[LIVE] += [torch.eye(3).to_sparse(), torch.tensor([1e-30j]), torch.eye(3).double()]
+        grads[ZERO] += [torch.zeros(3).to_sparse()]
+        grads[NONFINITE] += [torch.tensor([torch.nan]).to_sparse()]
+    if device == "lazy":
+        fit(Net(), device=device, steps=1)
+    expected = [verdict for verdict in grads for _ in grads[verdict]]
+    present = [grad.to(device) for verdict in grads for grad in grads[verdict]]
+    assert read([*present, None]).verdicts == [*expected, MISSING]
+    assert [read([grad]).verdicts[0] for grad in present] == expected
+    assert read(present[:2]).norms == pytest.approx([3e-30, 3e30], rel=1e-5, abs=0)
+
+
+def test_a_healthy_step_makes_one_host_transfer_and_copies_nothing():
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func.__name__ in ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__"):
+                transfers[-1] += 1
+            return func(*args, **(kwargs or {}))
+
+    class Sizing(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            sizes.extend(tensor.numel() for tensor in (result if isinstance(result, list) else [result]))
+            return result
+
+    class Observed(GradGuard):
+        def on_before_optimizer_step(self, *args):
+            transfers.append(0)
+            with Counting(), Sizing():
+                super().on_before_optimizer_step(*args)
+
+    transfers, sizes = [], []
+    fit(Net(), Observed(), GradientMonitor())
+    assert transfers == [1] * 8
+    assert max(sizes) == len(list(Net().parameters()))

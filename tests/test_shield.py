@@ -1,0 +1,160 @@
+"""Watching changes nothing, even when the step is recorded and replayed."""
+
+import collections
+import gc
+import random
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+from torchmetrics import MeanMetric
+from training import ManualNet, Net, assert_same, data, fit, healthy, leaky_root, rounded, warnings_in
+
+from lightning_gradguard import GradGuard, diagnose
+from lightning_gradguard.trace.intercept import Interceptor
+
+
+class Tracker:
+    def __init__(self):
+        self.seen = 0
+
+
+class Busy:
+    """A step with every side effect that the shield covers."""
+
+    def __init__(self, middle):
+        super().__init__(middle, norm=True)
+        self.first = nn.utils.parametrizations.spectral_norm(self.first)
+        self.mean, self.tracker, self.count, self.total = MeanMetric(), Tracker(), 0, torch.zeros(())
+        self.history = {"recent": collections.deque(maxlen=3), "array": np.zeros(1), "by_kind": collections.Counter()}
+        self.generator, self.numpy_generator = torch.Generator().manual_seed(0), np.random.default_rng(0)
+        self.hook_calls = []
+        self.head.weight.register_hook(lambda grad: self.hook_calls.append(1))
+
+    def loss(self, batch):
+        x, target = batch
+        target += 0.1
+        noise = random.random() + np.random.rand() + np.random.randn() + self.numpy_generator.random()
+        noise = noise + torch.rand((), generator=self.generator) + torch.rand(())
+        loss = super().loss((x, target + 0.01 * noise))
+        self.count, self.tracker.seen = self.count + 1, self.tracker.seen + 1
+        self.total += 1
+        self.history["recent"].append(self.count)
+        self.history["array"] += 1
+        self.history["by_kind"]["train"] += 1
+        self.mean(noise)
+        self.log("noise", noise, on_step=True, on_epoch=True)
+        self.logger.log_metrics({"direct": self.count}, step=self.count)
+        return loss
+
+    def everything(self):
+        streams = [torch.rand(2), random.random(), np.random.randn(), self.numpy_generator.random(), self.generator.get_state()]
+        counts = [self.count, self.tracker.seen, self.total, list(self.history["recent"]), self.history["array"]]
+        counts += [self.history["by_kind"]["train"], len(self.hook_calls)]
+        grads = [parameter.grad for parameter in self.parameters()]
+        optimizers = [optimizer.state_dict()["state"] for optimizer in self.trainer.optimizers]
+        metrics = [self.mean.compute(), self.mean.update_count, self.trainer.callback_metrics]
+        return [self.state_dict(), self.losses, streams, counts, grads, optimizers, metrics]
+
+
+@pytest.mark.parametrize("base", [Net, ManualNet])
+@pytest.mark.parametrize("middle", [rounded, leaky_root])
+def test_a_replay_leaves_no_trace(base, middle, tmp_path):
+    results, logs, guard = [], [], GradGuard()
+    for name, callbacks in (("bare", []), ("watched", [guard])):
+        model = type("Model", (Busy, base), {})(middle)
+        logger = CSVLogger(tmp_path, name)
+        fit(model, *callbacks, loader=data(zero_in=[4]), steps=16, logger=logger, log_every_n_steps=1)
+        results.append(model.everything())
+        logs.append((tmp_path / name / "version_0" / "metrics.csv").read_text())
+    assert [finding.certainty for finding in warnings_in(guard)] == ["confirmed"]
+    assert Net.calls > 16
+    assert_same(*results)
+    assert logs[0] == logs[1]
+
+
+def test_watching_leaves_training_unchanged(device):
+    watched, bare, guard = Net(), Net(), GradGuard(on_dead="straight_through", on_nonfinite="safe_backward")
+    fit(watched, guard, device=device)
+    assert (Net.calls, guard.findings) == (8, ())
+    fit(bare, device=device)
+    assert_same(watched, bare)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_recording_keeps_the_fused_path_of_a_frozen_transformer():
+    class WithEncoder(Net):
+        def __init__(self):
+            super().__init__(rounded)
+            layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+            self.encoder = nn.TransformerEncoder(layer, 1).requires_grad_(False).eval()
+
+        def forward(self, x):
+            return super().forward(self.encoder(x[None], src_key_padding_mask=torch.arange(8)[None] > 5)[0])
+
+    watched, bare, guard = WithEncoder(), WithEncoder(), GradGuard()
+    fit(watched, guard)
+    fit(bare)
+    assert guard.findings[0].cause.op == "round"
+    assert_same(watched, bare)
+
+
+def test_a_step_that_edits_its_batch_is_replayed_from_the_original():
+    class Editing(Net):
+        def training_step(self, batch, batch_idx):
+            x = batch.pop(0)
+            x[:, 0] -= 5
+            return self.loss((x, batch.pop()))
+
+    loader = data()
+    loader.dataset.tensors[0][27, 0] = 5.0
+    guard = GradGuard()
+    fit(Editing(leaky_root), guard, loader=loader)
+    assert [(finding.batch_idx, finding.certainty) for finding in guard.findings] == [(3, "confirmed")]
+
+
+def test_the_record_keeps_no_activation_alive():
+    activations, alive = [], []
+
+    def middle(h, x):
+        gc.collect()
+        alive.append(sum(reference() is not None for reference in activations))
+        activations.append(weakref.ref(h))
+        return h * 0 + 1
+
+    fit(Net(middle), GradGuard(), steps=10)
+    assert alive == [0] * 10
+
+
+@pytest.mark.parametrize("fails_at", [None, 3, 6])
+def test_nothing_stays_installed(fails_at):
+    def patched():
+        owners = (torch.autograd.function._SingleLevelFunction, nn.Parameter, nn.MultiheadAttention, torch.utils.checkpoint)
+        return [dict(vars(owner)) for owner in (*owners, type(torch.autograd.Variable))]
+
+    model = Net()
+    model.middle = lambda h, x: 1 / 0 if model.global_step == fails_at else h.round()
+    fit(model, steps=1)
+    before, attributes = patched(), set(vars(model))
+    if fails_at is None:
+        fit(model, GradGuard(on_dead="straight_through"))
+    else:
+        with pytest.raises(ZeroDivisionError):
+            fit(model, GradGuard(on_dead="straight_through"))
+    assert (patched(), set(vars(model))) == (before, attributes)
+    assert "training_step" not in vars(model.trainer.strategy)
+    assert not any(isinstance(mode, Interceptor) for mode in torch.overrides._get_current_function_mode_stack())
+
+
+@pytest.mark.parametrize("middle", [healthy, rounded])
+def test_diagnose_leaves_the_model_as_it_was(middle):
+    model, batch = Net(middle, norm=True), next(iter(data()))
+    model.head.weight.grad = grad = torch.ones(1, 8)
+    before, chance = {name: tensor.clone() for name, tensor in model.state_dict().items()}, torch.get_rng_state()
+    findings = diagnose(model, lambda: model.loss(batch) * torch.rand(()))
+    assert len([finding for finding in findings if finding.severity == "warning"]) == (middle is rounded)
+    assert_same([model.state_dict(), torch.get_rng_state()], [before, chance])
+    assert (model.head.weight.grad is grad, model.first.weight.grad, model.losses) == (True, None, [])

@@ -1,0 +1,123 @@
+"""`on_nonfinite="skip"` and `"safe_backward"`."""
+
+from functools import partial
+
+import pytest
+import torch
+from probes import label
+from torch.optim import LBFGS, SGD, Adam, AdamW
+from torch.utils.checkpoint import checkpoint
+from training import Each, ManualNet, Net, assert_same, data, fit, fp16, is_finite, leaky_root, safe_root, warnings_in
+
+from lightning_gradguard import GradGuard, GradientError
+
+FUSED = partial(AdamW, fused=True)
+
+
+def state_of(trainer, model):
+    optimizers = [optimizer.state_dict()["state"] for optimizer in trainer.optimizers]
+    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, [model.state_dict(), optimizers])
+
+
+@pytest.mark.parametrize(
+    ("base", "optimizer", "options"),
+    [
+        (Net, partial(SGD, momentum=0.9, weight_decay=0.1), dict),
+        (Net, FUSED, dict),
+        (Net, Adam, lambda: {"accumulate_grad_batches": 2}),
+        (Net, Adam, lambda: {"gradient_clip_val": 0.1}),
+        (Net, Adam, lambda: {"gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"}),
+        (Net, Adam, partial(fp16, init_scale=64.0)),
+        (Net, FUSED, partial(fp16, init_scale=64.0)),
+        (ManualNet, Adam, dict),
+    ],
+)
+def test_a_skipped_step_changes_nothing_and_the_next_one_trains(base, optimizer, options):
+    model, guard, states = base(optimizer=optimizer, norm=True), GradGuard(on_nonfinite="skip"), Each(state_of)
+    fit(model, guard, states, loader=data(nan_in=[5]), steps=-1, max_epochs=1, **options())
+    assert_same(states.seen[5], states.seen[3 if "accumulate_grad_batches" in options() else 4])
+    assert not torch.equal(states.seen[7][0]["head.weight"], states.seen[5][0]["head.weight"])
+    assert is_finite(model)
+    assert [(finding.action, finding.batch_idx) for finding in warnings_in(guard)] == [("skip", 5)]
+
+
+def test_too_many_skips_in_a_row_raise_with_the_cause():
+    assert fit(Net(), GradGuard(on_nonfinite="skip", max_skips=3), loader=data(nan_in=[1, 2, 4, 5])).global_step == 8
+    with pytest.raises(GradientError, match="skipped 3 steps in a row") as raised:
+        fit(Net(), GradGuard(on_nonfinite="skip", max_skips=3), loader=data(nan_in=[1, 2, 3]))
+    assert raised.value.findings[0].cause.kind == "nonfinite_input"
+
+
+def test_an_ignored_parameter_is_not_reported_but_still_protected():
+    model, guard = Net(leaky_root), GradGuard(on_nonfinite="skip", ignore="first.*")
+    fit(model, guard, loader=data(zero_in=[2]))
+    assert (is_finite(model), guard.findings) == (True, ())
+
+
+def test_lbfgs_cannot_skip():
+    with pytest.raises(ValueError, match="LBFGS"):
+        fit(Net(optimizer=LBFGS), GradGuard(on_nonfinite="skip"))
+    model = Net(optimizer=LBFGS)
+    with pytest.raises(GradientError, match="nonfinite_input"):
+        fit(model, GradGuard(on_nonfinite="safe_backward"), loader=data(nan_in=[1]))
+    assert is_finite(model)
+
+
+def used(x):
+    return x[:, :1] != 0
+
+
+def in_place_root(h, x):
+    level = h.square() * x[:, :1].abs()
+    return torch.where(level > 0, level.clone().sqrt_(), level)
+
+
+TWINS = [
+    (leaky_root, safe_root),
+    (in_place_root, safe_root),
+    (lambda h, x: checkpoint(leaky_root, h, x, use_reentrant=True), safe_root),
+    (lambda h, x: checkpoint(leaky_root, h, x, use_reentrant=False), safe_root),
+    (
+        lambda h, x: torch.where(used(x), h.mean() / x[:, :1], h).tanh(),
+        lambda h, x: torch.where(used(x), h.mean() / x[:, :1].where(used(x), 1.0), h).tanh(),
+    ),
+    (
+        lambda h, x: torch.where(used(x), x.div(used(x)) @ h[:4], h),
+        lambda h, x: torch.where(used(x), x @ h[:4], h),
+    ),
+    (
+        lambda h, x: torch.where(used(x), (h + used(x).log()).softmax(1), h),
+        lambda h, x: torch.where(used(x), h.softmax(1), h),
+    ),
+    (
+        lambda h, x: torch.where(used(x), (h + used(x).log()).logsumexp(1, keepdim=True), h),
+        lambda h, x: torch.where(used(x), h.logsumexp(1, keepdim=True), h),
+    ),
+]
+
+
+@pytest.mark.parametrize(("leaky", "by_hand"), TWINS, ids=label)
+def test_safe_backward_gives_the_true_gradient_and_loses_no_batch(leaky, by_hand):
+    repaired, fixed, guard = Net(leaky, SGD), Net(by_hand, SGD), GradGuard(on_nonfinite="safe_backward")
+    fit(repaired, guard, loader=data(zero_in=[2, 5]), steps=16)
+    fit(fixed, loader=data(zero_in=[2, 5]), steps=16)
+    assert [finding.action for finding in guard.findings] == ["safe_backward"]
+    torch.testing.assert_close(repaired.state_dict(), fixed.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("base", "options"), [(Net, {"accumulate_grad_batches": 4}), (Net, {"gradient_clip_val": 0.1}), (ManualNet, {})]
+)
+def test_the_redone_step_is_accumulated_and_clipped_like_any_other(base, options):
+    repaired, fixed = base(leaky_root, SGD, norm=True), base(safe_root, SGD, norm=True)
+    fit(repaired, GradGuard(on_nonfinite="safe_backward"), loader=data(zero_in=[1]), **options)
+    fit(fixed, loader=data(zero_in=[1]), **options)
+    torch.testing.assert_close(repaired.state_dict(), fixed.state_dict())
+
+
+def test_safe_backward_does_not_hide_a_nan_that_the_loss_uses():
+    model = Net(lambda h, x: torch.where(used(x), x.div(used(x)) @ h[:4].nan_to_num(), 0.0))
+    guard, states = GradGuard(on_nonfinite="safe_backward"), Each(state_of)
+    fit(model, guard, states, loader=data(zero_in=[1], nan_in=[5]))
+    assert [finding.action for finding in guard.findings] == ["safe_backward", "skip"]
+    assert_same(states.seen[5], states.seen[4])
