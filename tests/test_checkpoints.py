@@ -17,6 +17,13 @@ STORED = Path(__file__).parent / "stored"
 SAVING = {"enable_checkpointing": True}
 
 
+class Gate(torch.nn.Module):
+    """The stored state refers to this statement."""
+
+    def forward(self, h):
+        return (h > 0).to(h.dtype)
+
+
 def saver(folder):
     return ModelCheckpoint(folder, filename="{epoch}", save_top_k=-1)
 
@@ -87,9 +94,15 @@ def test_the_checkpoint_loads_without_this_package(tmp_path):
 def test_state_of_version_1_opens_whole():
     """The stored copy is what users hold: never regenerate it, add a migration instead."""
     stored = json.loads((STORED / "guard_state_v1.json").read_text())
-    model, guard = Net(thresholded), GradGuard(on_dead=Warmup(until_epoch=3))
+    guard = GradGuard(on_dead=Warmup(until_epoch=3))
     guard.load_state_dict(stored)
     assert guard.state_dict() == stored
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 numbers the calls of a statement differently")
+def test_a_site_stored_with_version_1_is_still_found():
+    model, guard = Net(Gate()), GradGuard(on_dead=Warmup(until_epoch=3))
+    guard.load_state_dict(json.loads((STORED / "guard_state_v1.json").read_text()))
     fit(model, guard, steps=1)
     assert model.first.weight.grad.any()
 

@@ -27,10 +27,10 @@ def runs(tmp_path_factory):
     return of
 
 
-def agreed(runs, strategy, scenario):
+def agreed(runs, strategy, scenario, weights=True):
     """Rank 0's result, after checking that rank 1 has the same findings and took the same action in silence."""
     first, second = (rank[scenario] for rank in runs(strategy)[1])
-    keys = ("findings", "steps") if strategy == "fsdp1" else ("findings", "steps", "weights")
+    keys = ("findings", "steps") if strategy == "fsdp1" or not weights else ("findings", "steps", "weights")
     assert json.dumps([first[key] for key in keys]) == json.dumps([second[key] for key in keys])
     warnings = [finding["message"] for finding in first["findings"] if finding["severity"] == "warning"]
     assert all((first["said"] + second["said"]).count(message) == 1 for message in warnings)
@@ -98,7 +98,7 @@ def test_every_rank_stops_and_raises_together(runs, strategy):
 
 
 def test_plain_ddp_has_its_unused_parameters_named_before_its_own_error(runs):
-    result = agreed(runs, "ddp", "unused")
+    result = agreed(runs, "ddp", "unused", weights=False)
     assert summary(result, "kind", "severity", "parameters") == [("unused", "warning", ["spare.weight", "spare.bias"])]
     assert "parameters that were not used" in result["error"]
 

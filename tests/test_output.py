@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-import re
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -51,6 +51,7 @@ def test_a_remote_log_folder_gets_the_file_and_the_picture():
     assert store.exists("/bucket/run/version_0/gradguard.png")
 
 
+@pytest.mark.filterwarnings("ignore:Experiment logs directory")
 def test_a_file_that_cannot_be_written_costs_one_warning(tmp_path, said):
     (tmp_path / "run/version_0/gradguard.jsonl").mkdir(parents=True)
     model, guard = Net(rounded), GradGuard()
@@ -78,11 +79,14 @@ def test_a_message_shows_once_with_any_logging_setup(setup, times):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 @pytest.mark.parametrize("bar", ["tqdm", "rich"])
 def test_a_message_does_not_tear_the_progress_bar_of_a_terminal(bar):
+    import fcntl
     import pty
+    import termios
 
     import pyte
 
     ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 60, 200, 0, 0))
     screen, variables = pyte.Screen(200, 60), environment(TERM="xterm", COLUMNS="200", LINES="60")
     stream = pyte.ByteStream(screen)
     with subprocess.Popen([sys.executable, SCRIPTS / "console.py", bar, "none"], stdout=theirs, stderr=theirs, env=variables):
@@ -96,4 +100,4 @@ def test_a_message_does_not_tear_the_progress_bar_of_a_terminal(bar):
     lines = [line.rstrip() for line in screen.display]
     assert "GradGuard: 2 parameters in `first` have had all-zero gradients for 3 steps (epoch 0, step 3)" in lines
     assert "      return h.round()  # [bold]kept[/bold] :smile:" in lines
-    assert sum(bool(re.match(r"Epoch \d", line)) for line in lines) == 1
+    assert [line[:7] for line in lines if "Epoch" in line] == ["Epoch 0"]

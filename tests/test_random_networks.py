@@ -15,7 +15,7 @@ FIRST_ROW_OFF = (torch.arange(12) > 0)[:, None]
 HARMLESS = [
     lambda h: h.tanh(),
     lambda h: torch.where(h > 0, h, 0.1 * h),
-    lambda h: h + (h.round() - h).detach(),
+    lambda h: h + ((h * 50).round() / 50 - h).detach(),
     lambda h: h - 0.5 * h.detach().mean(),
     lambda h: h.gather(1, h.argsort(1)),
     lambda h: h[:, h.sum(0).argsort().tolist()],

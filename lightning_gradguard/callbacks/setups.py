@@ -51,7 +51,9 @@ class Setup:
         self._name_parameters()
 
     def _name_parameters(self) -> None:
-        self.parameters = {compat.plain_name(name): tensor for name, tensor in self.model.named_parameters()}
+        current = {compat.plain_name(name): tensor for name, tensor in self.model.named_parameters()}
+        # FSDP leaves a gathered copy in the place of a parameter whose backward pass did not run.
+        self.parameters = current | self.parameters if self.sharded else current
 
     def held_by(self, optimizer: Optimizer) -> tuple[list[str], list[Tensor]]:
         """The names and the parameters of an optimizer, which may be given more while it runs."""

@@ -16,6 +16,8 @@ def middle(h, x):
 
 bar, setup = sys.argv[1:]
 warnings.simplefilter("ignore")
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
 if setup == "root":
     logging.basicConfig()
 elif setup == "own":

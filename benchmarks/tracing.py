@@ -1,0 +1,101 @@
+"""What investigating and repairing cost: scaling with the size of a step, idle parameters, and a repaired site.
+
+    python benchmarks/tracing.py
+"""
+
+import tracemalloc
+from statistics import median
+from time import perf_counter
+
+import lightning as L
+import torch
+from models import MODELS, fit, mlp, transformer
+from torch import nn
+
+from lightning_gradguard import GradGuard, diagnose
+
+
+def scaling(operations: int) -> str:
+    """A whole diagnosis: the record, the analysis and both replays."""
+    layer, x = nn.Linear(4, 4), torch.randn(4, 4)
+
+    def step() -> torch.Tensor:
+        h = layer(x).round()
+        for _ in range(operations):
+            h = h * 1.0
+        return (h - 9).square().sum()
+
+    start = perf_counter()
+    [finding] = diagnose(layer, step)
+    seconds = perf_counter() - start
+    tracemalloc.start()
+    diagnose(layer, step)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return f"{operations:,} operations: {seconds:.1f} s, {peak / 2**20:.0f} MiB of Python objects, {finding.certainty}"
+
+
+class StepTimes(L.Callback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_train_batch_start(self, *args: object) -> None:
+        self.start = perf_counter()
+
+    def on_train_batch_end(self, *args: object) -> None:
+        self.seconds.append(perf_counter() - self.start)
+
+
+class Marking(GradGuard):
+    """Notes which steps were recorded."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.recorded: list[bool] = []
+
+    def on_train_batch_start(self, *args: object) -> None:
+        self.recorded.append(bool(self._memory.suspects))
+
+
+def idle_share() -> str:
+    net, times, guard = mlp(), StepTimes(), Marking()
+    net[0].spare = nn.Linear(8, 8)
+    fit(net, MODELS["mlp"][1], 10_000, [times, guard])
+    recorded = [seconds for seconds, is_recorded in zip(times.seconds, guard.recorded, strict=True) if is_recorded]
+    return f"idle parameters: {len(recorded)} investigations, {sum(recorded) / sum(times.seconds):.2%} of 10,000 MLP steps"
+
+
+class Snap(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.where(x > 0, 1.0, -1.0)
+
+
+class Alternating(L.Callback):
+    """Swaps the site for one with a hand-written identity gradient on every second step, and hides the repair."""
+
+    def __init__(self, guard: GradGuard) -> None:
+        self.guard, self.repairs = guard, []
+
+    def on_train_batch_start(self, trainer: L.Trainer, pl_module: L.LightningModule, batch: object, index: int) -> None:
+        if index < 10:
+            return
+        ledger, site = self.guard._memory.ledger, pl_module.net[2]
+        self.repairs = self.repairs or ledger.repairs
+        ledger.repairs = [] if index % 2 else self.repairs
+        ledger.apply(self.guard._watch.fit.steps.patcher)
+        site.forward = (lambda x: x + (Snap.forward(site, x) - x).detach()) if index % 2 else Snap.forward.__get__(site)
+
+
+def repair_cost() -> str:
+    net, times, guard = transformer(), StepTimes(), GradGuard(on_dead="straight_through")
+    net.insert(2, Snap())
+    fit(net, MODELS["transformer"][1], 210, [Alternating(guard), times, guard])
+    ratio = median(repaired / by_hand for repaired, by_hand in zip(times.seconds[10::2], times.seconds[11::2], strict=True))
+    return f"a repaired site ({guard.findings[0].action}): {ratio:.3f} of a transformer step that is fixed by hand"
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    scaling(100)
+    for line in (scaling(10_000), scaling(100_000), idle_share(), repair_cost()):
+        print(line)

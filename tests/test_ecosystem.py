@@ -1,0 +1,116 @@
+"""Both Lightning packages, LightningCLI, the public names, the examples and the README."""
+
+import re
+import sys
+
+import pytest
+import torch
+import yaml
+from lightning.pytorch.cli import LightningCLI
+from processes import ROOT, SCRIPTS, python
+from training import QUIET, Net, data, rounded
+
+import lightning_gradguard
+from lightning_gradguard.nn import Round
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.mark.parametrize(("package", "top"), [("lightning.pytorch", "lightning"), ("pytorch_lightning", "pytorch_lightning")])
+def test_two_callbacks_under_either_package_without_importing_the_other(package, top, tmp_path):
+    out, err = python(SCRIPTS / "either_package.py", package, cwd=tmp_path)
+    assert re.search(r"either_package\.py:\d+ in (Model\.)?training_step", err)
+    assert out.splitlines()[-1] == f"imported: {top}"
+    assert "gradguard/norm/layer" in (tmp_path / "logs/metrics.csv").read_text()
+    assert {"gradguard.jsonl", "gradguard.png"} < {path.name for path in (tmp_path / "logs").iterdir()}
+
+
+def test_the_public_names():
+    callbacks = {"GradGuard", "DiscretizationWarmup", "GradientMonitor"}
+    assert set(dir(lightning_gradguard)) == callbacks | {"Warmup", "Finding", "Cause", "GradientError", "diagnose", "straight_through"}
+    assert all(getattr(lightning_gradguard, name).__doc__ for name in lightning_gradguard.__all__)
+
+
+class Rounded(Net):
+    def __init__(self, layer: bool = False):
+        super().__init__(Round(mode="hard") if layer else rounded)
+
+
+def run_cli(callback, arguments, monkeypatch, tmp_path, layer=False):
+    monkeypatch.setattr(sys, "argv", ["cli"])
+    trainer = QUIET | {"max_steps": 8, "callbacks": [{"class_path": f"lightning_gradguard.{callback}", "init_args": arguments}]}
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump({"trainer": trainer, "model": {"layer": layer}}, sort_keys=False))
+    cli = LightningCLI(Rounded, args=["--config", "run.yaml"], run=False, seed_everything_default=0)
+    cli.trainer.fit(cli.model, data())
+    return cli
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("on_dead", "action"),
+    [
+        ("Straight-Through", "straight_through"),
+        ({"until_step": 20}, "warmup"),
+        ({"class_path": "lightning_gradguard.Warmup", "init_args": {"until_epoch": 2}}, "warmup"),
+        ({"head.*": "raise", "first.*": {"until_epoch": 2}, "*": "stop"}, "warmup"),
+        ({"first.*": {"class_path": "lightning_gradguard.Warmup", "init_args": {"until_epoch": 2}}}, "warmup"),
+        ({"first.weight": "straight_through"}, "straight_through"),
+    ],
+)
+def test_every_form_of_on_dead_can_be_set_in_yaml(on_dead, action, monkeypatch, tmp_path):
+    cli = run_cli("GradGuard", {"on_dead": on_dead, "ignore": "head.*"}, monkeypatch, tmp_path)
+    assert [finding.action for finding in cli.trainer.callbacks[0].findings] == [action]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_warmup_callback_can_be_set_in_yaml(monkeypatch, tmp_path):
+    cli = run_cli("DiscretizationWarmup", {"until_step": 4, "modules": ["middle"]}, monkeypatch, tmp_path, layer=True)
+    assert not torch.equal(cli.model.first.weight, Net().first.weight)
+
+
+def numbers(text):
+    return [float(number) for number in re.findall(r"nan|\d\.\d{3}", text)]
+
+
+def test_digits_example():
+    out, err = python(EXAMPLES / "digits.py")
+    unguarded, through, warmup = numbers(out)
+    assert re.search(r"digits\.py:\d+ in", err)
+    assert 0.3 < unguarded < 0.6
+    assert min(through, warmup) >= 0.93
+
+
+def test_binned_output_example():
+    out, _ = python(EXAMPLES / "binned_output.py")
+    assert numbers(out.partition("levels right")[2])[0] > 0.85
+
+
+def test_guarded_division_example():
+    out, _ = python(EXAMPLES / "guarded_division.py")
+    assert re.search(r"final loss: nan unguarded, 0\.0\d\d with safe_backward", out)
+
+
+def test_cli_example():
+    _, err = python(EXAMPLES / "cli.py", "fit", "--config", EXAMPLES / "cli.yaml")
+    assert "is soft in training until epoch 2" in err
+
+
+def test_every_example_is_run_above():
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {"digits", "binned_output", "guarded_division", "cli"}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name)
+def test_the_manuals_code_runs_and_its_links_lead_somewhere(page):
+    text = page.read_text()
+    model = Net(rounded)
+    model.train_dataloader = data
+    names = {"model": model, "batch": next(iter(data()))}
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(compile(block, page.name, "exec"), names)
+    assert [link for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if not (page.parent / link).exists()] == []
+
+
+def test_the_readmes_commands_exist():
+    targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    assert {"demo", "test"} <= set(re.findall(r"\bmake (\w+) ", (ROOT / "README.md").read_text())) <= targets
