@@ -1,6 +1,6 @@
 """Peak resident memory of a fit with the guard, as a ratio to a bare fit, each in a fresh process.
 
-    python benchmarks/memory.py
+python benchmarks/memory.py
 """
 
 import os

@@ -47,7 +47,12 @@ def fit(net: nn.Module, shape: tuple[int, ...], steps: int, callbacks: list[L.Ca
     warnings.simplefilter("ignore")
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning_gradguard"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     trainer = L.Trainer(callbacks=callbacks, max_epochs=1, accelerator="cpu", **quiet, **options)
     # A plain list, so that no loading time flatters the ratios.
     batches = [(torch.randn(shape), torch.randn(shape))] * steps

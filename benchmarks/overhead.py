@@ -11,6 +11,7 @@ from statistics import median
 from time import perf_counter
 
 import lightning as L
+import numpy as np
 import torch
 from lightning.pytorch.utilities import grad_norm
 from models import MODELS, fit
@@ -86,9 +87,11 @@ class Stopwatch:
         return type("Bracket", (L.Callback,), hooks | {"on_train_start": on_train_start})()
 
     def medians(self):
-        """Of the overhead and of the whole step, without the first steps."""
+        """Of the overhead and of the step, over ten stretches of the fit. Means within each count rare work too."""
         steps = [later - earlier for earlier, later in zip(self.starts[4:], self.starts[5:], strict=False)]
-        return median(self.overheads[5:]), median(steps)
+        return tuple(
+            median(map(np.mean, np.array_split(times, min(10, len(times))))) for times in (self.overheads[5:], steps)
+        )
 
 
 def timed(name, callbacks, shorter=1, **options):
@@ -107,9 +110,12 @@ def main(names):
             times = {"bare": timed(name, [])} | {check: timed(name, make()) for check, make in CHECKS.items()}
             rounds.append(times | {"detect_anomaly": timed(name, [], shorter=4, detect_anomaly=True)})
         inside[name] = {
-            check: median((r[check][1] - r["bare"][0]) / (r[check][1] - r[check][0]) for r in rounds) for check in CHECKS
+            check: median((r[check][1] - r["bare"][0]) / (r[check][1] - r[check][0]) for r in rounds)
+            for check in CHECKS
         }
-        whole[name] = {check: median(r[check][1] / r["bare"][1] for r in rounds) for check in [*CHECKS, "detect_anomaly"]}
+        whole[name] = {
+            check: median(r[check][1] / r["bare"][1] for r in rounds) for check in [*CHECKS, "detect_anomaly"]
+        }
         whole[name]["bare step, ms"] = 1000 * median(r["bare"][1] for r in rounds)
     for title, table in (("Hooks timed inside one fit", inside), ("Whole fits", whole)):
         columns = list(table[names[0]])

@@ -1,6 +1,6 @@
 """What investigating and repairing cost: scaling with the size of a step, idle parameters, and a repaired site.
 
-    python benchmarks/tracing.py
+python benchmarks/tracing.py
 """
 
 import tracemalloc
@@ -62,7 +62,9 @@ def idle_share() -> str:
     net[0].spare = nn.Linear(8, 8)
     fit(net, MODELS["mlp"][1], 10_000, [times, guard])
     recorded = [seconds for seconds, is_recorded in zip(times.seconds, guard.recorded, strict=True) if is_recorded]
-    return f"idle parameters: {len(recorded)} investigations, {sum(recorded) / sum(times.seconds):.2%} of 10,000 MLP steps"
+    return (
+        f"idle parameters: {len(recorded)} investigations, {sum(recorded) / sum(times.seconds):.2%} of 10,000 MLP steps"
+    )
 
 
 class Snap(nn.Module):
@@ -90,7 +92,9 @@ def repair_cost() -> str:
     net, times, guard = transformer(), StepTimes(), GradGuard(on_dead="straight_through")
     net.insert(2, Snap())
     fit(net, MODELS["transformer"][1], 210, [Alternating(guard), times, guard])
-    ratio = median(repaired / by_hand for repaired, by_hand in zip(times.seconds[10::2], times.seconds[11::2], strict=True))
+    ratio = median(
+        repaired / by_hand for repaired, by_hand in zip(times.seconds[10::2], times.seconds[11::2], strict=True)
+    )
     return f"a repaired site ({guard.findings[0].action}): {ratio:.3f} of a transformer step that is fixed by hand"
 
 

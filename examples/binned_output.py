@@ -1,6 +1,6 @@
 """A loop of `where` calls snaps a prediction to three levels. The guard repairs it without an edit, and draws the run.
 
-    python examples/binned_output.py
+python examples/binned_output.py
 """
 
 import lightning as L

@@ -1,6 +1,6 @@
 """The binned model, with its callbacks set in YAML. It needs `jsonargparse[signatures]`.
 
-    python examples/cli.py fit --config examples/cli.yaml
+python examples/cli.py fit --config examples/cli.yaml
 """
 
 from binned_output import Model

@@ -1,6 +1,6 @@
 """A digit classifier with a hard 12-bit code in the middle: the fault, the warning, and two remedies.
 
-    python examples/digits.py
+python examples/digits.py
 """
 
 import logging

@@ -1,6 +1,6 @@
 """`where` guards a division by zero in the forward pass, but not in the backward pass. The guard makes that safe too.
 
-    python examples/guarded_division.py
+python examples/guarded_division.py
 """
 
 import lightning as L

@@ -8,10 +8,10 @@ from lightning_gradguard import compat
 from lightning_gradguard.detect.verdicts import MISSING, ZERO
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.report.cases import Case
-from lightning_gradguard.trace.chance import RandomState
+from lightning_gradguard.trace.chance import RandomState, with_own_stream
 from lightning_gradguard.trace.dead import Circumstances
 from lightning_gradguard.trace.investigate import investigate_dead, investigate_nonfinite
-from lightning_gradguard.trace.replay import Replay, Run, device_of
+from lightning_gradguard.trace.replay import Replay, Run
 
 
 def diagnose(model: nn.Module, step: Callable[[], Tensor]) -> list[Finding]:
@@ -38,7 +38,9 @@ def diagnose(model: nn.Module, step: Callable[[], Tensor]) -> list[Finding]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module, got {type(model).__name__}")
     if not callable(step):
-        raise TypeError(f"`step` must be a function that returns the loss, such as `lambda: model(x).sum()`, got {step!r}")
+        raise TypeError(
+            f"`step` must be a function that returns the loss, such as `lambda: model(x).sum()`, got {step!r}"
+        )
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("`model` has lazy parameters that are not initialised yet; run one forward pass first")
 
@@ -50,13 +52,17 @@ def diagnose(model: nn.Module, step: Callable[[], Tensor]) -> list[Finding]:
             raise TypeError(f"`step` must return the loss as a tensor with one element, got {got}")
         run.backward(loss)
 
-    trained = {compat.plain_name(name): tensor.requires_grad for name, tensor in model.named_parameters() if tensor.numel()}
-    replay = Replay(model, run_step, RandomState(device_of(model)))
+    trained = {
+        compat.plain_name(name): tensor.requires_grad for name, tensor in model.named_parameters() if tensor.numel()
+    }
+    replay = Replay(model, run_step, RandomState(next((with_own_stream(p.device) for p in model.parameters()), None)))
     recorder, outcome = replay.recorded(nonfinite=True)
     record, diagnoses = recorder.record, []
     if spoilt := outcome.spoilt(trained):
         diagnoses += investigate_nonfinite(record, spoilt, replay)
-    dead = {name: outcome.verdicts[name] for name in trained if trained[name] and outcome.verdicts[name] in (MISSING, ZERO)}
+    dead = {
+        name: outcome.verdicts[name] for name in trained if trained[name] and outcome.verdicts[name] in (MISSING, ZERO)
+    }
     if dead:
         frozen = [name for name in trained if not trained[name]]
         diagnoses += investigate_dead(record, dead, Circumstances(frozen), replay)

@@ -105,7 +105,7 @@ class GradientError(RuntimeError):
 
 def to_plain(finding: Finding) -> dict[str, Any]:
     """The finding as dicts, lists, strings and integers, which both JSON and `weights_only=True` accept."""
-    plain = asdict(finding) | {"parameters": list(finding.parameters)}
+    plain: dict[str, Any] = asdict(finding) | {"parameters": list(finding.parameters)}
     if finding.cause:
         plain["cause"]["stack"] = [frame._asdict() for frame in finding.cause.stack]
     return plain

@@ -75,7 +75,9 @@ def count_into(health: GradientHealth, counts: list[int]) -> None:
 
 
 def _gradients(given: nn.Module | Iterable[Tensor | None]) -> list[Tensor | None]:
-    items = list(given.parameters() if isinstance(given, nn.Module) else [given] if isinstance(given, Tensor) else given)
+    items = list(
+        given.parameters() if isinstance(given, nn.Module) else [given] if isinstance(given, Tensor) else given
+    )
     for item in items:
         if item is not None and not isinstance(item, Tensor):
             raise TypeError(f"`gradients` must be a module, parameters or gradients, but holds {type(item).__name__}")

@@ -53,7 +53,8 @@ def map_tensors(item: Any, change: Callable[[Tensor], Any]) -> Any:
     if isinstance(item, Tensor):
         return change(item)
     if isinstance(item, (list, tuple)):
-        return rebuilt(item, [map_tensors(part, change) for part in item])
+        parts = [map_tensors(part, change) for part in item]
+        return parts if type(item) is list else rebuilt(item, parts)
     if isinstance(item, MutableMapping):
         twin = copy.copy(item)
         for key, part in item.items():
@@ -70,7 +71,7 @@ def map_tensors(item: Any, change: Callable[[Tensor], Any]) -> Any:
 def rebuilt(sequence: list[Any] | tuple[Any, ...], parts: list[Any]) -> Any:
     """A list, tuple or named tuple of the same type with other parts."""
     kind: Any = type(sequence)
-    return kind(*parts) if hasattr(sequence, "_fields") and hasattr(kind, "_make") else kind(parts)
+    return kind(*parts) if kind is not tuple and hasattr(kind, "_make") else kind(parts)
 
 
 def _fields(item: Any) -> list[tuple[Any, Any]]:

@@ -99,7 +99,11 @@ def unmatched(patterns: Iterable[str], names: Iterable[str]) -> list[str]:
 
 def _is_warmup(option: Mapping[Any, Any]) -> bool:
     """Whether a mapping spells out a `Warmup`, as a YAML file does."""
-    return bool(option) and set(option) <= {"until_epoch", "until_step"} and not any(isinstance(v, str) for v in option.values())
+    return (
+        bool(option)
+        and set(option) <= {"until_epoch", "until_step"}
+        and not any(isinstance(v, str) for v in option.values())
+    )
 
 
 def _dead_policy(value: Any) -> str | Warmup:

@@ -21,7 +21,9 @@ def environment(**extra):
 def python(*args, cwd=None, timeout=240):
     """The standard output and error of a run that must succeed in time. No process outlives it."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, *map(str, args)], cwd=cwd, env=environment(), start_new_session=True, **pipes) as process:
+    with subprocess.Popen(
+        [sys.executable, *map(str, args)], cwd=cwd, env=environment(), start_new_session=True, **pipes
+    ) as process:
         try:
             out, err = process.communicate(timeout=timeout)
         finally:

@@ -55,7 +55,10 @@ class Training(L.Callback):
         return torch.tensor(self.losses[-len(self.losses) // 10 :]).mean()
 
     def assert_same_as(self, other):
-        runs = [[torch.tensor(run.losses), *filter(torch.is_tensor, run.model.state_dict().values())] for run in (self, other)]
+        runs = [
+            [torch.tensor(run.losses), *filter(torch.is_tensor, run.model.state_dict().values())]
+            for run in (self, other)
+        ]
         assert_same(*runs)
         assert type(self.error) is type(other.error)
 
@@ -85,7 +88,9 @@ def test_a_fault_is_traced_to_its_line_without_changing_the_run(case):
 @cases('^REPAIR = "straight_through"')
 def test_straight_through_gains_most_of_what_the_manual_fix_does(case):
     guard = GradGuard(on_dead="straight_through")
-    run, by_hand, broken = (Training(case, *args, fixed=fixed, steps=300) for args, fixed in (([guard], 0), ([], 1), ([], 0)))
+    run, by_hand, broken = (
+        Training(case, *args, fixed=fixed, steps=300) for args, fixed in (([guard], 0), ([], 1), ([], 0))
+    )
     assert run.error is None
     if NO_SOUND_REPAIR in case.__name__:
         assert "not repaired" in warnings_in(guard)[0].message

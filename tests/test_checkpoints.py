@@ -87,7 +87,8 @@ def test_a_policy_added_on_resume_acts_and_one_removed_does_not(tmp_path, said):
 
 def test_the_checkpoint_loads_without_this_package(tmp_path):
     fit(Net(rounded), GradGuard(on_dead=Warmup(until_epoch=3)), saver(tmp_path), **SAVING)
-    code = "import sys, torch; sys.modules['lightning_gradguard'] = None; print(torch.load('epoch=0.ckpt', weights_only=True)['callbacks']['GradGuard']['version'])"
+    code = "import sys, torch; sys.modules['lightning_gradguard'] = None\n"
+    code += "print(torch.load('epoch=0.ckpt', weights_only=True)['callbacks']['GradGuard']['version'])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1\n"
 
 

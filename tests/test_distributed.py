@@ -56,7 +56,9 @@ def test_a_healthy_run_is_quiet_bit_identical_and_votes_once_a_step(runs, strate
 @pytest.mark.parametrize("strategy", TRACING)
 def test_a_dead_gradient_is_confirmed_and_written_once(runs, strategy):
     result = agreed(runs, strategy, "dead")
-    assert summary(result, "kind", "certainty", "parameters") == [("discretization", "confirmed", ["first.weight", "first.bias"])]
+    assert summary(result, "kind", "certainty", "parameters") == [
+        ("discretization", "confirmed", ["first.weight", "first.bias"])
+    ]
     assert result["weights"] == agreed(runs, strategy, "dead_bare")["weights"]
     assert len((runs(strategy)[0] / "dead/version_0/gradguard.jsonl").read_text().splitlines()) == 1
 
@@ -65,7 +67,10 @@ def test_a_dead_gradient_is_confirmed_and_written_once(runs, strategy):
 @pytest.mark.parametrize("strategy", TRACING)
 def test_every_rank_makes_the_same_repair(runs, strategy, scenario):
     result, unrepaired = agreed(runs, strategy, scenario), agreed(runs, strategy, "dead_bare")
-    assert (summary(result, "action"), result["error"]) == ([("warmup" if scenario == "warmup" else "straight_through",)], None)
+    assert (summary(result, "action"), result["error"]) == (
+        [("warmup" if scenario == "warmup" else "straight_through",)],
+        None,
+    )
     assert result["weights"]["first.weight"] != unrepaired["weights"]["first.weight"]
 
 
@@ -109,7 +114,9 @@ def test_with_find_unused_parameters_they_are_only_a_note(runs):
 
 
 def test_fsdp1_raises_no_alarm_that_it_cannot_back(runs):
-    assert summary(agreed(runs, "fsdp1", "dead"), "severity", "parameters") == [("note", ["first.weight", "first.bias"])]
+    assert summary(agreed(runs, "fsdp1", "dead"), "severity", "parameters") == [
+        ("note", ["first.weight", "first.bias"])
+    ]
 
 
 @pytest.mark.parametrize("strategy", ["fsdp2", "fsdp1"])

@@ -16,7 +16,9 @@ from lightning_gradguard.nn import Round
 EXAMPLES = ROOT / "examples"
 
 
-@pytest.mark.parametrize(("package", "top"), [("lightning.pytorch", "lightning"), ("pytorch_lightning", "pytorch_lightning")])
+@pytest.mark.parametrize(
+    ("package", "top"), [("lightning.pytorch", "lightning"), ("pytorch_lightning", "pytorch_lightning")]
+)
 def test_two_callbacks_under_either_package_without_importing_the_other(package, top, tmp_path):
     out, err = python(SCRIPTS / "either_package.py", package, cwd=tmp_path)
     assert re.search(r"either_package\.py:\d+ in (Model\.)?training_step", err)
@@ -27,7 +29,14 @@ def test_two_callbacks_under_either_package_without_importing_the_other(package,
 
 def test_the_public_names():
     callbacks = {"GradGuard", "DiscretizationWarmup", "GradientMonitor"}
-    assert set(dir(lightning_gradguard)) == callbacks | {"Warmup", "Finding", "Cause", "GradientError", "diagnose", "straight_through"}
+    assert set(dir(lightning_gradguard)) == callbacks | {
+        "Warmup",
+        "Finding",
+        "Cause",
+        "GradientError",
+        "diagnose",
+        "straight_through",
+    }
     assert all(getattr(lightning_gradguard, name).__doc__ for name in lightning_gradguard.__all__)
 
 
@@ -38,7 +47,10 @@ class Rounded(Net):
 
 def run_cli(callback, arguments, monkeypatch, tmp_path, layer=False):
     monkeypatch.setattr(sys, "argv", ["cli"])
-    trainer = QUIET | {"max_steps": 8, "callbacks": [{"class_path": f"lightning_gradguard.{callback}", "init_args": arguments}]}
+    trainer = QUIET | {
+        "max_steps": 8,
+        "callbacks": [{"class_path": f"lightning_gradguard.{callback}", "init_args": arguments}],
+    }
     (tmp_path / "run.yaml").write_text(yaml.safe_dump({"trainer": trainer, "model": {"layer": layer}}, sort_keys=False))
     cli = LightningCLI(Rounded, args=["--config", "run.yaml"], run=False, seed_everything_default=0)
     cli.trainer.fit(cli.model, data())
@@ -100,7 +112,9 @@ def test_every_example_is_run_above():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
+)
 def test_the_manuals_code_runs_and_its_links_lead_somewhere(page):
     text = page.read_text()
     model = Net(rounded)

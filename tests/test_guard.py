@@ -56,7 +56,11 @@ def test_a_finding_holds_the_message_as_frozen_data(said):
     assert said() == [finding.message]
     assert (finding.symptom, finding.parameters) == ("zero", ("first.weight", "first.bias"))
     assert (finding.step, finding.epoch, finding.batch_idx, finding.rank, finding.action) == (3, 0, 3, 0, None)
-    assert (finding.cause.op, finding.cause.module, finding.cause.line) == ("round", "", rounded.__code__.co_firstlineno + 1)
+    assert (finding.cause.op, finding.cause.module, finding.cause.line) == (
+        "round",
+        "",
+        rounded.__code__.co_firstlineno + 1,
+    )
     assert finding.cause.stack[-1].source == "return (h * 3).round()"
     assert pickle.loads(pickle.dumps(finding)) == finding
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -139,7 +143,9 @@ def test_ignored_parameters_are_not_reported_and_a_stray_glob_is(said):
     guard = GradGuard(ignore=["first.*", "encoder.*"])
     fit(Net(rounded), guard)
     assert guard.findings == ()
-    assert said() == ["GradGuard: the glob 'encoder.*' in `ignore` matches no parameter; their names look like 'first.weight'"]
+    assert said() == [
+        "GradGuard: the glob 'encoder.*' in `ignore` matches no parameter; their names look like 'first.weight'"
+    ]
 
 
 @pytest.mark.parametrize("replay", [True, False])
@@ -278,7 +284,10 @@ def test_optimizer_steps_that_bypass_lightning_are_reported(said):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"on_dead": "fix"}, "`on_dead` must be one of 'warn', 'straight_through', 'stop', 'raise' or a Warmup, got 'fix'"),
+        (
+            {"on_dead": "fix"},
+            "`on_dead` must be one of 'warn', 'straight_through', 'stop', 'raise' or a Warmup, got 'fix'",
+        ),
         ({"on_dead": {"a.*": "skip"}}, "got 'skip'"),
         ({"on_dead": {3: "warn"}}, "`on_dead` takes globs as strings"),
         ({"on_dead": Warmup}, "got <class"),

@@ -35,7 +35,9 @@ def slope(layer, x):
 @pytest.mark.parametrize("make", LAYERS)
 def test_modes(make, dtype):
     x = torch.randn(5, 4).to(dtype)
-    (hard, no_slope), (value, through), (soft, soft_slope) = (slope(make(mode=m), x) for m in ("hard", "straight_through", "soft"))
+    (hard, no_slope), (value, through), (soft, soft_slope) = (
+        slope(make(mode=m), x) for m in ("hard", "straight_through", "soft")
+    )
     assert hard.dtype == value.dtype == soft.dtype == dtype
     assert no_slope is None or not no_slope.any()
     assert through.any()
@@ -158,7 +160,9 @@ def brevitas():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("library", [torch_ao, *(pytest.param(f, marks=pytest.mark.libraries) for f in (torchao, brevitas))])
+@pytest.mark.parametrize(
+    "library", [torch_ao, *(pytest.param(f, marks=pytest.mark.libraries) for f in (torchao, brevitas))]
+)
 def test_another_librarys_quantizer_is_delayed_in_training_only(library):
     class Validated(Net):
         def validation_step(self, batch, batch_idx):
@@ -166,7 +170,9 @@ def test_another_librarys_quantizer_is_delayed_in_training_only(library):
 
     layer, observed = library()
     model, seen = Validated(layer), []
-    layer.register_forward_hook(lambda _, args, y: seen.append((model.current_epoch, model.training, torch.equal(args[0], y))))
+    layer.register_forward_hook(
+        lambda _, args, y: seen.append((model.current_epoch, model.training, torch.equal(args[0], y)))
+    )
     statistics = Each(lambda trainer, model: observed and observed(layer).clone())
     fit(model, DiscretizationWarmup(until_epoch=1), statistics, steps=16, validation=data(), num_sanity_val_steps=0)
     assert set(seen) == {(0, True, True), (0, False, False), (1, True, False), (1, False, False)}

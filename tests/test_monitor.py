@@ -44,7 +44,11 @@ def test_gradient_health_takes_gradients_parameters_or_a_module():
 
 @pytest.mark.parametrize("options", [dict, lambda: fp16(init_scale=64.0)])
 def test_norms_are_the_true_ones_at_the_logging_interval(tmp_path, options):
-    norms = Each(lambda trainer, model: [float(torch.cat([p.grad.flatten() for p in m.parameters()]).norm()) for m in (model, model.head)])
+    norms = Each(
+        lambda trainer, model: [
+            float(torch.cat([p.grad.flatten() for p in m.parameters()]).norm()) for m in (model, model.head)
+        ]
+    )
     model = Net(optimizer=lambda parameters, lr: torch.optim.AdamW(parameters, lr, fused=True))
     columns = logged(tmp_path, model, GradientMonitor(), norms, **options())
     assert columns["step"] == [3, 7]

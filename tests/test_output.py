@@ -47,7 +47,10 @@ def test_a_remote_log_folder_gets_the_file_and_the_picture():
     model.spare = nn.Linear(1, 1)
     fit(model, GradGuard(), GradientMonitor(), logger=CSVLogger("memory://bucket", "run", version=0))
     store = fsspec.filesystem("memory")
-    assert [entry["severity"] for entry in entries(store.cat("/bucket/run/version_0/gradguard.jsonl"))] == ["warning", "note"]
+    assert [entry["severity"] for entry in entries(store.cat("/bucket/run/version_0/gradguard.jsonl"))] == [
+        "warning",
+        "note",
+    ]
     assert store.exists("/bucket/run/version_0/gradguard.png")
 
 
@@ -89,7 +92,9 @@ def test_a_message_does_not_tear_the_progress_bar_of_a_terminal(bar):
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 60, 200, 0, 0))
     screen, variables = pyte.Screen(200, 60), environment(TERM="xterm", COLUMNS="200", LINES="60")
     stream = pyte.ByteStream(screen)
-    with subprocess.Popen([sys.executable, SCRIPTS / "console.py", bar, "none"], stdout=theirs, stderr=theirs, env=variables):
+    with subprocess.Popen(
+        [sys.executable, SCRIPTS / "console.py", bar, "none"], stdout=theirs, stderr=theirs, env=variables
+    ):
         os.close(theirs)
         try:
             while chunk := os.read(ours, 4096):

@@ -73,5 +73,9 @@ def test_the_planted_site_comes_back_and_nothing_else(middles, planted, place, s
         return
     [finding] = [finding for finding in findings if finding.severity == "warning"]
     kind, fault = planted
-    assert (finding.cause.kind, finding.cause.line, finding.certainty) == (kind, fault.__code__.co_firstlineno, "confirmed")
+    assert (finding.cause.kind, finding.cause.line, finding.certainty) == (
+        kind,
+        fault.__code__.co_firstlineno,
+        "confirmed",
+    )
     assert finding.parameters == tuple(name for name, _ in network.layers[: place + 1].named_parameters("layers"))

@@ -195,7 +195,10 @@ def test_other_calls_of_the_operation_are_left_alone():
 
 @pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2}])
 def test_a_loss_without_a_gradient_learns_from_its_first_step(options):
-    repaired, by_hand = Direct(lambda h: (h * 4).long().float()), Direct(lambda h: (h * 4).trunc().detach() + (h - h.detach()) * 4)
+    repaired, by_hand = (
+        Direct(lambda h: (h * 4).long().float()),
+        Direct(lambda h: (h * 4).trunc().detach() + (h - h.detach()) * 4),
+    )
     fit(repaired, GradGuard(on_dead="straight_through"), **options)
     fit(by_hand, **options)
     assert_same(repaired, by_hand)
@@ -209,7 +212,10 @@ def test_a_loss_without_a_gradient_learns_from_its_first_step(options):
         (lambda h, x: (h - 50).relu() + 1, "no cure for saturation"),
         (lambda h, x: torch.ones(8, 8) * int(h.sum() + 50), "passes through Python numbers"),
         (lambda h, x: x.repeat(1, 2).masked_fill(h < h.mean(), -1e9).softmax(1), "stand-in for infinity"),
-        (lambda h, x: x.repeat(1, 2)[h[:, 0] > h[:, 0].min()].mean(0).expand(8, 8), "a boolean index decides the shape"),
+        (
+            lambda h, x: x.repeat(1, 2)[h[:, 0] > h[:, 0].min()].mean(0).expand(8, 8),
+            "a boolean index decides the shape",
+        ),
         (lambda h, x: (h - 50).relu().round() + 1, "tried and undone, since it did not bring the gradient back"),
     ],
 )
@@ -238,7 +244,9 @@ def test_warmup_is_soft_in_training_and_hard_in_validation():
 
     seen = []
     model = Validated(thresholded)
-    model.head.register_forward_pre_hook(lambda head, args: seen.append((model.current_epoch, head.training, args[0].unique().numel() > 2)))
+    model.head.register_forward_pre_hook(
+        lambda head, args: seen.append((model.current_epoch, head.training, args[0].unique().numel() > 2))
+    )
     fit(model, GradGuard(on_dead=Warmup(until_epoch=2)), steps=24, validation=data())
     assert {(epoch, training) for epoch, training, is_soft in seen if is_soft} == {(0, True), (1, True)}
     assert all(is_soft for epoch, training, is_soft in seen if training and epoch == 1)

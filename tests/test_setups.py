@@ -151,7 +151,9 @@ def test_overflow_that_the_scaler_handles_is_no_alarm_and_no_replay(optimizer, s
 def test_a_nan_that_no_scale_cures_is_found_long_before_the_scale_is_gone(zero_in, latest_step):
     guard = GradGuard()
     fit(Net(leaky_root), guard, loader=data(zero_in), steps=40, **fp16(init_scale=4096.0))
-    assert [(finding.cause.kind, finding.step <= latest_step) for finding in guard.findings] == [("masked_nonfinite", True)]
+    assert [(finding.cause.kind, finding.step <= latest_step) for finding in guard.findings] == [
+        ("masked_nonfinite", True)
+    ]
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, partial(torch.optim.SGD, fused=True)])
@@ -180,7 +182,9 @@ def test_watching_causes_no_recompile(middle):
         compiled = []
         torch.compiler.reset()
         model = Net(middle)
-        model.first = torch.compile(model.first, backend=lambda graph, inputs: compiled.append(graph) or graph, fullgraph=True)
+        model.first = torch.compile(
+            model.first, backend=lambda graph, inputs: compiled.append(graph) or graph, fullgraph=True
+        )
         fit(model, *callbacks, loader=data(zero_in=[5]))
         return len(compiled)
 

@@ -51,7 +51,13 @@ class Busy:
         return loss
 
     def everything(self):
-        streams = [torch.rand(2), random.random(), np.random.randn(), self.numpy_generator.random(), self.generator.get_state()]
+        streams = [
+            torch.rand(2),
+            random.random(),
+            np.random.randn(),
+            self.numpy_generator.random(),
+            self.generator.get_state(),
+        ]
         counts = [self.count, self.tracker.seen, self.total, list(self.history["recent"]), self.history["array"]]
         counts += [self.history["by_kind"]["train"], len(self.hook_calls)]
         grads = [parameter.grad for parameter in self.parameters()]
@@ -132,7 +138,12 @@ def test_the_record_keeps_no_activation_alive():
 @pytest.mark.parametrize("fails_at", [None, 3, 6])
 def test_nothing_stays_installed(fails_at):
     def patched():
-        owners = (torch.autograd.function._SingleLevelFunction, nn.Parameter, nn.MultiheadAttention, torch.utils.checkpoint)
+        owners = (
+            torch.autograd.function._SingleLevelFunction,
+            nn.Parameter,
+            nn.MultiheadAttention,
+            torch.utils.checkpoint,
+        )
         return [dict(vars(owner)) for owner in (*owners, type(torch.autograd.Variable))]
 
     model = Net()

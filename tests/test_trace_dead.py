@@ -37,8 +37,7 @@ def mask_cast_on_a_later_line(h):
 def python_branch(h):
     if h.mean() > 0:  # cause
         return torch.ones(4)
-    else:
-        return -torch.ones(4)
+    return -torch.ones(4)
 
 
 def one_hot_by_scatter(h):
@@ -394,8 +393,7 @@ def only_logged(h, model):
 def only_checked(h, model):
     if h.isnan().any():
         raise ValueError
-    else:
-        return model.x * 2
+    return model.x * 2
 
 
 @pytest.mark.parametrize(
@@ -440,7 +438,9 @@ def test_two_zeros_that_wait_for_each_other_are_a_zero_factor():
     def product(h, model):
         return h + model.x @ model.a @ model.b  # cause
 
-    finding = assert_blames(product, "zero_factor", a=nn.Parameter(torch.zeros(4, 2)), b=nn.Parameter(torch.zeros(2, 4)))
+    finding = assert_blames(
+        product, "zero_factor", a=nn.Parameter(torch.zeros(4, 2)), b=nn.Parameter(torch.zeros(2, 4))
+    )
     assert finding.parameters == ("a", "b")
 
 

@@ -35,4 +35,6 @@ def adopt_imported() -> bool:
 
 def lightning_of(trainer: Any) -> Any:
     """The package that this Trainer comes from."""
-    return next(module for name in _PACKAGES if (module := sys.modules.get(name)) and isinstance(trainer, module.Trainer))
+    return next(
+        module for name in _PACKAGES if (module := sys.modules.get(name)) and isinstance(trainer, module.Trainer)
+    )

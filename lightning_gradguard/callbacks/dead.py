@@ -35,16 +35,20 @@ class DeadWatch:
         if self._memory.copies is None:
             self._memory.copies = find_copies(self._setup.parameters, self._prints)
         # A policy may have been added since these were reported.
-        unhandled = [f for f in self._memory.journal.findings if f.severity == "warning" and f.action in (None, *policies.ENDING)]
+        unhandled = [
+            f for f in self._memory.journal.findings if f.severity == "warning" and f.action in (None, *policies.ENDING)
+        ]
         self._streaks.restart(name for finding in unhandled for name in finding.parameters)
 
     def check(self, check: Check, counts_for: int) -> None:
         """Count the step, and investigate if it was recorded for that."""
-        if check.reading.all_live and not self._streaks and not self._memory.suspects and self._memory.checks > 1:
-            return
-        dead = {name: verdict for name, verdict in check.with_verdict(MISSING, ZERO).items() if name in self._setup.parameters}
+        dead = {
+            name: verdict
+            for name, verdict in check.with_verdict(MISSING, ZERO).items()
+            if name in self._setup.parameters
+        }
         checked = {name for name, tensor in zip(check.names, check.parameters, strict=True) if tensor.requires_grad}
-        due = self._streaks.update(checked, dead, counts_for)
+        due = self._streaks.update(checked, dead, self._memory.checks * self._fit.options.every_n_steps, counts_for)
         self._last.update(dead)
         if self._memory.suspects and checked.intersection(self._memory.suspects):
             suspects, self._memory.suspects = [name for name in self._memory.suspects if name in dead], []
@@ -86,7 +90,9 @@ class DeadWatch:
 
     def explain_stall(self, check: Check) -> bool:
         """Name what plain DDP is missing before it raises, and say whether the step can go on. No collective."""
-        missing = [name for name, tensor in self._setup.parameters.items() if tensor.requires_grad and tensor.grad is None]
+        missing = [
+            name for name, tensor in self._setup.parameters.items() if tensor.requires_grad and tensor.grad is None
+        ]
         verdicts = check.with_verdict(ZERO) | dict.fromkeys(missing, MISSING)
         cases = [case for case in self._cases(verdicts, {}) if set(case.finding.parameters).intersection(missing)]
         cases = [case if case.repair else self._as_warning(case, _DDP_STALLS) for case in cases]
@@ -111,7 +117,9 @@ class DeadWatch:
             finding.message
             for finding in self._memory.journal.findings
             if finding.severity == "note"
-            and any((name in streaks or name in untrained) and name not in self._fit.given_up for name in finding.parameters)
+            and any(
+                (name in streaks or name in untrained) and name not in self._fit.given_up for name in finding.parameters
+            )
         ]
         if idle and self._setup.ranks.rank == 0:
             say(text.summary(idle), logging.INFO)
@@ -143,7 +151,9 @@ class DeadWatch:
                 return [self._fit.placed(Case(diagnosis.finding, diagnosis.proof), batch)]
             recorder = batch.recorder or replay.recorded()[0]  # type: ignore[union-attr]
             diagnoses: list[Diagnosis] = investigate_dead(recorder.record, dead, self._circumstances(dead), replay)
-            cases = [self._fit.placed(Case.of(each, recorder.record, recorder.locator.modules), batch) for each in diagnoses]
+            cases = [
+                self._fit.placed(Case.of(each, recorder.record, recorder.locator.modules), batch) for each in diagnoses
+            ]
             return [self._repairs.planned(case, replay) for case in cases if case.finding.parameters]
 
         return self._fit.contained(work, "missing", dead, is_note=True) if dead else []
@@ -156,7 +166,11 @@ class DeadWatch:
         moved = [name for name, now in fingerprints(self._setup.parameters, known).items() if now != self._prints[name]]
         excused = dict.fromkeys(moved, "updated by something other than the optimizer")
         excused |= dict.fromkeys(untrained, "in no optimizer")
-        followers = {name: any(twin not in dead and twin not in untrained for twin in copies[name]) for name in dead if name in copies}
+        followers = {
+            name: any(twin not in dead and twin not in untrained for twin in copies[name])
+            for name in dead
+            if name in copies
+        }
         return Circumstances(untrained, excused, followers, self._streaks.was_live)
 
     def _as_warning(self, case: Case, consequence: str) -> Case:

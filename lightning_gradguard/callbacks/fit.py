@@ -74,7 +74,9 @@ class Fit:
         patcher = self.memory.ledger.apply(Patcher(self.setup.model), *trial)
         return [patcher] if patcher.treatments else []
 
-    def contained(self, work: Callable[[], list[Case]], symptom: Symptom, names: Iterable[str], is_note: bool) -> list[Case]:
+    def contained(
+        self, work: Callable[[], list[Case]], symptom: Symptom, names: Iterable[str], is_note: bool
+    ) -> list[Case]:
         """The cases that `work` finds on this rank. Its failure is a finding, so that no rank misses the next vote."""
         try:
             return work()
@@ -110,7 +112,7 @@ class Fit:
         try:
             jsonl.append(self._folder, finding)
         except Exception as error:
-            say(f"GradGuard: cannot write {jsonl.FILE_NAME} in {self._folder!r} ({error!r}); see `guard.findings` instead")
+            say(f"GradGuard: cannot write {jsonl.FILE_NAME} in {self._folder!r} ({error!r}); see `guard.findings`")
             self._folder = None
 
     def say_once(self, message: str, level: int = logging.WARNING) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_gradguard import compat, policies
+from lightning_gradguard import policies
 from lightning_gradguard.callbacks.base import Callback
 from lightning_gradguard.callbacks.fit import Options
 from lightning_gradguard.callbacks.memory import Memory
@@ -31,7 +31,8 @@ class GradGuard(Callback):
         on_dead: What to do about parameters whose gradient is cut: `"warn"`, `"straight_through"`, a `Warmup`,
             `"stop"` or `"raise"`. Or a mapping from globs on parameter names to these, where the first match wins
             and no match means `"warn"`.
-        on_nonfinite: What to do about NaN or inf gradients: `"warn"`, `"skip"`, `"safe_backward"`, `"stop"` or `"raise"`.
+        on_nonfinite: What to do about NaN or inf gradients: `"warn"`, `"skip"`, `"safe_backward"`,
+            `"stop"` or `"raise"`.
         patience: Optimizer steps without a gradient before the guard looks for a cause.
         ignore: A glob or globs on the names of parameters that are never reported.
         replay: With False, `training_step` never runs twice, and causes are not proved.
@@ -68,7 +69,8 @@ class GradGuard(Callback):
         )
         if options.every_n_steps > 1 and options.on_nonfinite in SKIPPING:
             raise ValueError(
-                f"`on_nonfinite={on_nonfinite!r}` has to see every step, so `every_n_steps` must be 1, got {every_n_steps!r}"
+                f"`on_nonfinite={on_nonfinite!r}` has to see every step, "
+                f"so `every_n_steps` must be 1, got {every_n_steps!r}"
             )
         self._memory = Memory(Streaks(options.patience))
         self._mailbox = Mailbox()
@@ -99,13 +101,11 @@ class GradGuard(Callback):
         self._watch = Watch(Setup(trainer, pl_module), self._options, self._memory, self._post)
 
     @override
-    @compat.never_compiled
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         if self._watch is not None:
             self._watch.before_backward(loss)
 
     @override
-    @compat.never_compiled
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         if self._watch is not None:
             self._watch.before_optimizer_step(optimizer, self._on_check)

@@ -112,7 +112,11 @@ class GradientMonitor(Callback):
         if self._guard is not None:
             memory = self._guard._memory
             warnings = sum(finding.severity == "warning" for finding in memory.journal.findings)
-            values |= {"findings": warnings, "skipped_steps": memory.skipped_steps, "repairs": len(memory.ledger.repairs)}
+            values |= {
+                "findings": warnings,
+                "skipped_steps": memory.skipped_steps,
+                "repairs": len(memory.ledger.repairs),
+            }
         values = {f"gradguard/{name}": float(value) for name, value in values.items()}
         trainer.callback_metrics.update(zip(values, torch.tensor(list(values.values())), strict=True))
         return values

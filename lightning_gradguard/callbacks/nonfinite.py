@@ -89,8 +89,13 @@ class NonFiniteWatch:
             self._fit.steps.buffers.restore()
         self._memory.skipped_steps += 1
         self._memory.skips_in_a_row += 1
-        if self._memory.skips_in_a_row >= self._fit.options.max_skips and self._fit.options.on_nonfinite not in policies.ENDING:
-            headline = f"GradGuard skipped {self._memory.skips_in_a_row} steps in a row, which is `max_skips`. The cause:"
+        if (
+            self._memory.skips_in_a_row >= self._fit.options.max_skips
+            and self._fit.options.on_nonfinite not in policies.ENDING
+        ):
+            headline = (
+                f"GradGuard skipped {self._memory.skips_in_a_row} steps in a row, which is `max_skips`. The cause:"
+            )
             self._fit.end("raise", self._findings, headline)
 
     def _with_action(self, case: Case, action: str | None) -> Case:
@@ -131,7 +136,12 @@ class NonFiniteWatch:
         for batch, kind, holder, tensor in self._given():
             if tensor.is_floating_point() and read([tensor.detach()]).verdicts == [NONFINITE]:
                 cause = Cause(kind, None, None, None, None, (), f"{holder} held NaN or inf before the step used it")
-                return [self._fit.placed(Case(Finding("nonfinite", "warning", tuple(names), cause=cause, certainty="suspected"), why), batch)]
+                return [
+                    self._fit.placed(
+                        Case(Finding("nonfinite", "warning", tuple(names), cause=cause, certainty="suspected"), why),
+                        batch,
+                    )
+                ]
         return [self._unexplained(names, f"the batch and the weights are finite, and {why}")]
 
     def _given(self) -> Iterator[tuple[Batch, Kind, str, Tensor]]:
@@ -192,7 +202,7 @@ class NonFiniteWatch:
                 return None
             outcome = replay.run(lambda: self._fit.with_repairs(*repairs))
             # Under manual optimization the guard sees the loss only once it is scaled.
-            scale = 1.0 if self._setup.model.automatic_optimization else self._setup.scale
+            scale = 1.0 if self._setup.is_automatic else self._setup.scale
             losses = [loss * scale for loss in outcome.losses[-1:]]
             if outcome.spoilt(check.names) or not all(map(_same_loss, losses, batch.losses[-1:])):
                 return None

@@ -33,7 +33,11 @@ class Overflows:
     def scale_for_replay(self, names: list[str]) -> float | None:
         """The loss scale at which to look for the fault, or None to leave the step to the scaler. A collective."""
         setup, self.is_in_doubt = self._setup, False
-        if setup.opaque == "DeepSpeed" and "16" in str(setup.trainer.precision) and "bf" not in str(setup.trainer.precision):
+        if (
+            setup.opaque == "DeepSpeed"
+            and "16" in str(setup.trainer.precision)
+            and "bf" not in str(setup.trainer.precision)
+        ):
             scales_itself = True
         elif setup.scaler is None:
             return 1.0
@@ -65,6 +69,10 @@ class Overflows:
             return False
         return any(
             spoilt.leaks
-            or all(value.dtype != torch.float16 for call in spoilt.calls for value in (*call.outputs, *(e.value for e in call.inputs)))
+            or all(
+                value.dtype != torch.float16
+                for call in spoilt.calls
+                for value in (*call.outputs, *(e.value for e in call.inputs))
+            )
             for spoilt in found
         )

@@ -21,14 +21,16 @@ class Repairs:
         self._trainer = fit.setup.trainer
         self._ledger.repairs = [repair for repair in self._ledger.repairs if self._still_wanted(repair)]
         #: The repairs that have yet to show in a real step that they work, with the checks that they have had.
-        self._on_trial = [(repair, 0) for repair in self._ledger.repairs]
+        self.on_trial = [(repair, 0) for repair in self._ledger.repairs]
         self._inherited = list(self._ledger.repairs)
         self.before_batch()
 
     def before_batch(self) -> None:
         if self._ledger.repairs:
             for repair in self._ledger.advance(self._trainer.current_epoch, self._trainer.global_step):
-                self._fit.say_once(f"the warmup at {repair.where} is over; it is straight-through from now on", logging.INFO)
+                self._fit.say_once(
+                    f"the warmup at {repair.where} is over; it is straight-through from now on", logging.INFO
+                )
             self._ledger.apply(self._patcher)
 
     def planned(self, case: Case, replay: Replay | str) -> Case:
@@ -44,40 +46,47 @@ class Repairs:
         if not isinstance(replay, str):
             failure = self._failure(repair, replay)
             if failure is not None:
-                return replace(case, outcome=f"not repaired: a straight-through gradient was tried and undone, since {failure}")
+                return replace(
+                    case, outcome=f"not repaired: a straight-through gradient was tried and undone, since {failure}"
+                )
             repair.verified = True
         subject = ", ".join(f"`{name}`" for name in repair.layers) if not repair.sites else "this call"
         state = "has a straight-through gradient from now on, and the same forward value"
         if isinstance(policy, policies.Warmup) and not policies.is_over(policy, finding.epoch, finding.step + 1):
             repair = replace(repair, action="warmup", until_epoch=policy.until_epoch, until_step=policy.until_step)
-            state = f"is soft in training until {policies.end_of(policy.until_epoch, policy.until_step)}, then straight-through"
+            end = policies.end_of(policy.until_epoch, policy.until_step)
+            state = f"is soft in training until {end}, then straight-through"
         return replace(case, repair=repair, outcome=f"repaired: {subject} {state}")
 
     def adopt(self, repair: Repair) -> None:
         self._ledger.repairs.append(repair)
         if not repair.verified:
-            self._on_trial.append((repair, 0))
+            self.on_trial.append((repair, 0))
         if repair.sites and compat.is_compiled(self._fit.setup.model):
-            self._fit.say_once("the training step runs uncompiled while a call site is repaired; edit the source to compile it")
+            self._fit.say_once(
+                "the training step runs uncompiled while a call site is repaired; edit the source to compile it"
+            )
         # In the middle of a step a change of sites would make a checkpoint recompute something else.
-        if self._fit.setup.model.automatic_optimization:
+        if self._fit.setup.is_automatic:
             self._ledger.apply(self._patcher)
 
     def review(self, check: Check) -> None:
         """Judge the repairs on trial by a real step."""
-        if not self._on_trial:
+        if not self.on_trial:
             return
-        verdicts, trials, self._on_trial = dict(zip(check.names, check.reading.verdicts, strict=True)), self._on_trial, []
+        verdicts, trials, self.on_trial = dict(zip(check.names, check.reading.verdicts, strict=True)), self.on_trial, []
         for repair, checks in trials:
             own = [verdicts[name] for name in repair.parameters if name in verdicts]
             lost = bool(repair.sites) and not self._patcher.reached.issuperset(repair.sites)
             if LIVE in own and not lost:
                 repair.verified = True
             elif checks < self._fit.options.patience + 1:
-                self._on_trial.append((repair, checks + bool(own)))
+                self.on_trial.append((repair, checks + bool(own)))
             elif lost and any(repair is inherited for inherited in self._inherited):
-                self._fit.say_once(f"the call that was repaired at {repair.where} has not run since the fit resumed. "
-                    "If it was edited or removed, that repair is void; it is applied nowhere else")
+                self._fit.say_once(
+                    f"the call that was repaired at {repair.where} has not run since the fit resumed. "
+                    "If it was edited or removed, that repair is void; it is applied nowhere else"
+                )
             elif not repair.verified and LIVE not in own:
                 self._undo(repair)
 
@@ -111,7 +120,9 @@ class Repairs:
         line = f"the repair at {repair.where} did not bring the gradient back, and is undone"
         self._fit.say_once(line)
         journal = self._fit.memory.journal
-        for finding in journal.amend(lambda f: f.action == repair.action and repair.parameters[0] in f.parameters, None, line):
+        for finding in journal.amend(
+            lambda f: f.action == repair.action and repair.parameters[0] in f.parameters, None, line
+        ):
             if self._fit.setup.ranks.rank == 0:
                 self._fit.write(finding)
 
@@ -124,7 +135,11 @@ class Repairs:
         gone = [name for name in repair.layers if not isinstance(modules.get(name), Discretizer)]
         gone += [name for site in repair.sites if (name := site.partition(" | ")[0]) not in modules]
         if gone:
-            self._fit.say_once(f"the repair at {repair.where} is dropped, since `{gone[0]}` no longer exists in this form")
+            self._fit.say_once(
+                f"the repair at {repair.where} is dropped, since `{gone[0]}` no longer exists in this form"
+            )
         elif not is_wanted:
-            self._fit.say_once(f"the repair at {repair.where} is dropped, since this guard's policy does not ask for it")
+            self._fit.say_once(
+                f"the repair at {repair.where} is dropped, since this guard's policy does not ask for it"
+            )
         return is_wanted and not gone

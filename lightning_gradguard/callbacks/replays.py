@@ -41,7 +41,12 @@ class Rerun:
         earlier = {name: item for name, item in self.batch.attributes.items() if now.get(name) is not item}
         toggled = dict(now["_param_requires_grad_state"])
         return Replay(
-            self.setup.model, lambda run: self._run(run, earlier, toggled), self.batch.chance, self.batch.index, standing, whole
+            self.setup.model,
+            lambda run: self._run(run, earlier, toggled),
+            self.batch.chance,
+            self.batch.index,
+            standing,
+            whole,
         )
 
     def _run(self, run: Run, earlier: dict[str, Any], toggled: dict[Tensor, bool]) -> None:

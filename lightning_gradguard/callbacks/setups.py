@@ -38,6 +38,7 @@ class Setup:
 
     def __init__(self, trainer: Any, model: Any) -> None:
         self.trainer, self.model, self.ranks = trainer, model, Ranks(trainer.strategy)
+        self.is_automatic: bool = model.automatic_optimization
         kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
         flat = any(type(module).__name__ == "FullyShardedDataParallel" for module in trainer.strategy.model.modules())
         #: The library that keeps flattened parameters and gradients of its own, so that they can only be read.
@@ -94,7 +95,10 @@ class Setup:
         return {name for name, p in filled.items() if name not in held or not toggled.get(p, p.requires_grad)}
 
     def has_spoilt_weights(self) -> bool:
-        spoilt = NONFINITE in read([parameter.detach() for parameter in self.parameters.values() if _has_elements(parameter)]).verdicts
+        spoilt = (
+            NONFINITE
+            in read([parameter.detach() for parameter in self.parameters.values() if _has_elements(parameter)]).verdicts
+        )
         return bool(self.ranks.highest([spoilt])[0])
 
     @property
@@ -119,21 +123,23 @@ class Setup:
         for parameter in check.parameters:
             parameter.grad = None
         model = self.model
-        if model.automatic_optimization and "configure_gradient_clipping" not in vars(model):
+        if self.is_automatic and "configure_gradient_clipping" not in vars(model):
             # Clipping by value raises when no parameter has a gradient.
             model.configure_gradient_clipping = _ClipNothingOnce(model)
 
     def set_gradients(self, check: Check, grads: Mapping[str, Tensor | None]) -> None:
         """Replace the gradients by this rank's `grads`, computed at the scaler's scale. Every rank must call it."""
         factor = self.scale_left_in(check.optimizer) / self.scale / self.ranks.size
-        for name, parameter, verdict in zip(check.names, check.parameters, check.reading.verdicts, strict=True):
+        for name, parameter in zip(check.names, check.parameters, strict=True):
             grad = grads.get(name)
             if parameter.grad is None or name not in grads:
                 continue
             grad = self.ranks.total(_zeros_like(parameter) if grad is None else grad) * factor
             if compat.is_sharded(parameter):
                 shard: Any = parameter
-                grad = importlib.import_module("torch.distributed.tensor").distribute_tensor(grad, shard.device_mesh, shard.placements)
+                grad = importlib.import_module("torch.distributed.tensor").distribute_tensor(
+                    grad, shard.device_mesh, shard.placements
+                )
             # DDP's buckets may be the very memory of the gradient.
             parameter.grad = grad if grad.is_sparse else parameter.grad.copy_(grad)
         if self.scaler is not None and compat.was_unscaled(self.scaler, check.optimizer):
@@ -158,8 +164,10 @@ class Setup:
         if self.ddp is None and any(grad is not None for grad in grads.values()):
             trained = {name: tensor for name, tensor in trained.items() if grads.get(name) is not None}
         with torch.enable_grad(), compat.without_modes():
-            loss.detach_().add_(compat.raw_apply(_Delivery, loss, [grads.get(name) for name in trained], *trained.values()))
-        if self.ddp is not None and self.ddp.require_backward_grad_sync and self.model.automatic_optimization:
+            loss.detach_().add_(
+                compat.raw_apply(_Delivery, loss, [grads.get(name) for name in trained], *trained.values())
+            )
+        if self.ddp is not None and self.ddp.require_backward_grad_sync and self.is_automatic:
             self.ddp.reducer.prepare_for_backward([loss])
 
     def clean_up(self) -> None:

@@ -1,5 +1,6 @@
-"""Stands between the Trainer and `training_step`: records it on request, applies repairs, and keeps what a replay needs."""
+"""Wraps `training_step`: records it on request, applies the repairs, and keeps what a replay needs."""
 
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
@@ -14,24 +15,26 @@ from lightning_gradguard.callbacks.setups import Setup
 from lightning_gradguard.nested import map_tensors, named_tensors, tensors_in
 from lightning_gradguard.repair.patcher import Patcher
 from lightning_gradguard.repair.skip import BufferBackup
-from lightning_gradguard.trace.chance import RandomState
+from lightning_gradguard.trace.chance import RandomState, with_own_stream
 from lightning_gradguard.trace.intercept import Interceptor, run_under
 from lightning_gradguard.trace.record import Recorder
 
 # Each kept batch stays in memory until its optimizer step.
 _MAX_WINDOW = 64
+# Copying the batch and the host's random streams is left out until one of these probes shows that the step needs it.
+_PROBE_EVERY = 128
 
 
 class Tee(Iterator[Any]):
     """The `dataloader_iter` of one step, remembering what was taken from it."""
 
-    def __init__(self, source: Iterator[Any], keep: Callable[[Any], Any]) -> None:
+    def __init__(self, source: Iterator[Any], keep: Callable[[Tensor], Tensor]) -> None:
         self._source, self._keep = source, keep
         self.taken: list[Any] = []
 
     def __next__(self) -> Any:
         item = next(self._source)
-        self.taken.append(self._keep(item))
+        self.taken.append(map_tensors(item, self._keep))
         return item
 
     def __getattr__(self, name: str) -> Any:
@@ -58,10 +61,13 @@ class Steps:
     def __init__(self, setup: Setup, keep: bool, back_up_buffers: bool) -> None:
         self._setup, self._keep = setup, keep
         self._strategy, self._model = setup.trainer.strategy, setup.model
-        self._device = self._strategy.root_device
+        self._loop = setup.trainer.fit_loop.epoch_loop
+        self._takes_iterator = "dataloader_iter" in inspect.signature(self._model.training_step).parameters
+        self._device = with_own_stream(self._strategy.root_device)
         self._shadowed = vars(self._strategy).get("training_step")
         self._training_step = self._strategy.training_step
-        self._edits_batch: bool | None = None
+        self._calls = 0
+        self._edits_batch = self._draws_on_host = False
         self._stepped = True
         #: The batches since the last optimizer step, and whether all of them are still here.
         self.window: deque[Batch] = deque(maxlen=_MAX_WINDOW)
@@ -77,42 +83,47 @@ class Steps:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._stepped:
             self._start_window()
-        self.window_is_whole = self.window_is_whole and len(self.window) < _MAX_WINDOW
-        if isinstance(args[0], Iterator):
-            args = (Tee(args[0], self._kept), *args[1:])
-        batch = Batch(args, self._setup.trainer.fit_loop.epoch_loop.batch_idx, recorder=self.before_step())
+        elif len(self.window) == _MAX_WINDOW:
+            self.window_is_whole = False
+        is_probe, self._calls = self._keep and self._calls % _PROBE_EVERY == 0, self._calls + 1
+        keep = _copy if is_probe or self._edits_batch else _same
+        if self._takes_iterator:
+            args = (Tee(args[0], _copy if self._keep else _same), *args[1:])
+        batch = Batch(args, self._loop.batch_idx, recorder=self.before_step())
         self.window.append(batch)
         if self._keep:
-            batch.args, batch.chance, batch.attributes = self._kept(args), RandomState(self._device), dict(vars(self._model))
-        versions = list(map(compat.version, tensors_in(args))) if self._edits_batch is None else None
+            # The containers are always copied, since steps pop keys.
+            batch.args = args if self._takes_iterator else (map_tensors(args[0], keep), *args[1:])
+            batch.chance = RandomState(self._device, host=is_probe or self._draws_on_host)
+            batch.attributes = vars(self._model).copy()
+        versions = list(map(compat.version, tensors_in(args))) if is_probe else None
 
         if batch.recorder is None and not self.patcher.treatments:
             output = self._training_step(*args, **kwargs)
         else:
             output = self._intercepted(batch, args, kwargs)
 
-        if versions is not None:
-            self._edits_batch = versions != list(map(compat.version, tensors_in(args)))
-        if self._model.automatic_optimization and (loss := loss_of(output)) is not None:
+        if versions is not None and batch.chance is not None:
+            self._edits_batch |= versions != list(map(compat.version, tensors_in(args)))
+            self._draws_on_host = self._draws_on_host or batch.chance.host_has_moved()
+        if self._setup.is_automatic and (loss := loss_of(output)) is not None:
             self.note_loss(loss)
         return output
 
     def note_loss(self, loss: Tensor) -> None:
         batch = self.window[-1]
-        with compat.without_modes():
-            batch.losses.append(loss.detach())
-        if batch.recorder is not None:
-            batch.recorder.at_loss(loss)
+        batch.losses.append(loss if batch.recorder is None else batch.recorder.at_loss(loss))
 
     def note_optimizer_step(self) -> None:
         self.window[-1].steps += 1
         self._stepped = True
 
     def end_batch(self) -> None:
-        if self.window:
-            self.window[-1].recorder = None
         if self._stepped:
             self.window.clear()
+        else:
+            batch = self.window[-1]
+            batch.recorder, batch.losses = None, [loss.detach() for loss in batch.losses]
         if self.patcher.treatments:
             self.patcher.end_step()
 
@@ -130,10 +141,6 @@ class Steps:
         self.window.clear()
         if self.buffers is not None:
             self.buffers.save()
-
-    def _kept(self, item: Any) -> Any:
-        """The containers are always copied, since steps pop keys; the tensors only if the first step edited one."""
-        return map_tensors(item, _same if self._edits_batch is False or not self._keep else _copy)
 
     def _intercepted(self, batch: Batch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         interceptors: list[Interceptor] = []

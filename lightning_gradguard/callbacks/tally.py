@@ -33,7 +33,9 @@ class Tally:
         with np.errstate(over="ignore"):
             squares = np.square(np.array(check.reading.norms) / self.setup.scale_left_in(check.optimizer))
         if self.setup.sharded:
-            local = torch.tensor(np.where(verdicts == NONFINITE, 0, squares), device=self.setup.trainer.strategy.root_device)
+            local = torch.tensor(
+                np.where(verdicts == NONFINITE, 0, squares), device=self.setup.trainer.strategy.root_device
+            )
             squares = np.where(verdicts == NONFINITE, np.nan, self.setup.ranks.total(local).cpu().numpy())
         if MISSING in check.reading.verdicts:
             trained = np.array([parameter.requires_grad for parameter in check.parameters])

@@ -31,7 +31,11 @@ class DiscretizationWarmup(Callback):
     """
 
     def __init__(
-        self, *, until_epoch: int | None = None, until_step: int | None = None, modules: str | Sequence[str] | None = None
+        self,
+        *,
+        until_epoch: int | None = None,
+        until_step: int | None = None,
+        modules: str | Sequence[str] | None = None,
     ) -> None:
         self._until = policies.Warmup(until_epoch=until_epoch, until_step=until_step)
         self._globs = None if modules is None else policies.globs("modules", modules)
@@ -58,7 +62,10 @@ class DiscretizationWarmup(Callback):
         chosen = [module for name, module in modules.items() if policies.matches(name, patterns)]
         self._layers = [module for module in chosen if isinstance(module, Discretizer)]
         self._switches = [switch for switch in map(switch_of, chosen) if switch is not None]
-        problems = [f"the glob {glob!r} in `modules` matches no module" for glob in policies.unmatched(self._globs or (), modules)]
+        problems = [
+            f"the glob {glob!r} in `modules` matches no module"
+            for glob in policies.unmatched(self._globs or (), modules)
+        ]
         if not self._layers and not self._switches:
             problems.append(
                 "there is no lightning_gradguard.nn layer and no fake quantizer to act on. "

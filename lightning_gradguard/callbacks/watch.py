@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from lightning_gradguard import policies
+from lightning_gradguard import compat, policies
 from lightning_gradguard.callbacks.dead import DeadWatch
 from lightning_gradguard.callbacks.fit import Fit, Options
 from lightning_gradguard.callbacks.memory import Memory
@@ -17,6 +17,7 @@ from lightning_gradguard.trace.nodes import cannot_backward, lacks_derivative
 from lightning_gradguard.trace.record import Recorder
 
 SKIPPING = ("skip", "safe_backward")
+_HOOKS = ("before_backward", "before_optimizer_step")
 _LBFGS = "LBFGS moves the weights between the gradients of one step, so a step cannot be skipped"
 _OPAQUE = {
     "FSDP1": "FSDP1 flattens the parameters, so gradients are checked and bad steps can be skipped, "
@@ -36,7 +37,9 @@ class Watch:
         self._repairs = Repairs(fit)
         self._dead, self._nonfinite = DeadWatch(fit, self._repairs), NonFiniteWatch(fit, self._repairs)
         self._is_first_step = self._is_first_backward = True
-        self._drop_step = False
+        self._has_lbfgs, self._drop_step = has_lbfgs, False
+        #: For each optimizer, its parameters if their last check left nothing that another healthy step would change.
+        self._calm: dict[int, list[str]] = {}
         self._counted_step = -1
         self._steps_of: dict[int, int] = {}
         if has_lbfgs and options.on_nonfinite == "safe_backward":
@@ -46,7 +49,12 @@ class Watch:
         for option, patterns in (("ignore", options.ignore), ("on_dead", options.on_dead.globs)):
             for pattern in policies.unmatched(patterns, setup.parameters):
                 example = next(iter(setup.parameters), "")
-                fit.say_once(f"the glob {pattern!r} in `{option}` matches no parameter; their names look like {example!r}")
+                fit.say_once(
+                    f"the glob {pattern!r} in `{option}` matches no parameter; their names look like {example!r}"
+                )
+        if not setup.is_automatic:
+            # These then run inside `training_step`, where the compiler would trace them.
+            vars(self).update({hook: compat.never_compiled(getattr(self, hook)) for hook in _HOOKS})
         self._steps.before_step = self._before_step
         self._steps.install()
 
@@ -63,13 +71,13 @@ class Watch:
             return None
         if self._nonfinite.wants_record:
             return Recorder(self._setup.model, nonfinite=True)
-        is_accumulating = self._setup.model.automatic_optimization and self._setup.trainer.fit_loop._should_accumulate()
+        is_accumulating = self._setup.is_automatic and self._setup.trainer.fit_loop._should_accumulate()
         return Recorder(self._setup.model) if self._memory.suspects and not is_accumulating else None
 
     def before_backward(self, loss: Tensor) -> None:
         if not self._steps.window:
             return
-        if not self._setup.model.automatic_optimization:
+        if not self._setup.is_automatic:
             self._steps.note_loss(loss)
         is_first, self._is_first_backward = self._is_first_backward, False
         if not loss.requires_grad or (is_first and cannot_backward(loss)):
@@ -79,7 +87,7 @@ class Watch:
         if not self._steps.window:
             return
         self._steps.note_optimizer_step()
-        if self._setup.is_stalled():
+        if self._setup.ddp is not None and self._setup.is_stalled():
             check = self._setup.check(optimizer, vote=False)
             if check is None or not self._dead.explain_stall(check):
                 return
@@ -90,6 +98,8 @@ class Watch:
         if check is None or not is_due:
             return
         self._memory.checks += 1
+        if check.reading.all_live and self._calm.get(id(optimizer)) is check.names and not self._drop_step:
+            return
         if self._drop_step:
             self._drop_step = False
             self._setup.drop_gradients(check)
@@ -98,6 +108,10 @@ class Watch:
         else:
             self._nonfinite.all_finite()
             self._count(check)
+        is_waiting = (
+            self._memory.streaks or self._memory.suspects or self._repairs.on_trial or self._nonfinite.wants_record
+        )
+        self._calm = self._calm | {id(optimizer): check.names} if check.reading.all_live and not is_waiting else {}
 
     def _is_due(self, optimizer: Optimizer) -> bool:
         # Counted for each optimizer, or with two of them every second step would always be the same one's.
@@ -105,10 +119,13 @@ class Watch:
         return count % self._options.every_n_steps == 0 or bool(self._memory.suspects) or self._drop_step
 
     def _count(self, check: Check) -> None:
-        if self._setup.model.automatic_optimization:
+        if self._setup.is_automatic:
             # LBFGS comes here many times in one step, and a step without a loss says nothing.
-            last, self._counted_step = self._counted_step, self._setup.trainer.global_step
-            if last == self._counted_step or not (check.reading.all_live or any(batch.losses for batch in self._steps.window)):
+            if self._has_lbfgs:
+                last, self._counted_step = self._counted_step, self._setup.trainer.global_step
+                if last == self._counted_step:
+                    return
+            if not (check.reading.all_live or any(batch.losses for batch in self._steps.window)):
                 return
         self._repairs.review(check)
         self._dead.check(check, 1 if self._memory.suspects or self._memory.checks == 1 else self._options.every_n_steps)

@@ -43,9 +43,9 @@ class Streaks:
     def was_live(self, name: str) -> bool:
         return name not in self._never_live
 
-    def update(self, checked: Collection[str], dead: Mapping[str, int], steps: int = 1) -> list[str]:
-        """Count a check of the `checked` parameters that stands for `steps` steps, and return those that are due."""
-        self._steps += steps
+    def update(self, checked: Collection[str], dead: Mapping[str, int], now: int, steps: int = 1) -> list[str]:
+        """Count a check at step `now` that stands for `steps` steps, and return the parameters that are due."""
+        self._steps = now
         for name in [name for name in self._streaks if name not in dead and name in checked]:
             self._longest_gap[name] = max(self._streaks.pop(name).length, self._longest_gap.get(name, 0))
             self._never_live.discard(name)
@@ -63,8 +63,7 @@ class Streaks:
             streak.length += steps
             if streak.length >= streak.due:
                 due.append(name)
-        if len(self._seen) < len(checked) or dead:
-            self._seen.update(checked)
+        self._seen.update(checked)
         return due if self._steps >= self._paused_until else []
 
     def back_off(self, names: Iterable[str]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,33 +26,16 @@ class Reading(NamedTuple):
 
 def read(grads: Sequence[Tensor | None]) -> Reading:
     """Judge gradients of any device, dtype and layout. Of a sharded gradient it reads this rank's part."""
-    norms = _dense_norms(grads)
-    if norms is not None and min(norms) > 0 and math.isfinite(sum(norms)):
-        return Reading([LIVE] * len(norms), norms, True)
-
-    parts = {index: elements(grad) for index, grad in enumerate(grads) if grad is not None}
-    by_device = defaultdict(list)
-    for index, part in parts.items():
-        if part.numel():
-            by_device[part.device].append(index)
-    if norms is None:
-        norms = [0.0] * len(grads)
-        for indices in by_device.values():
-            for index, norm in zip(indices, compat.fused_norms([parts[i] for i in indices]).tolist(), strict=True):
-                norms[index] = norm
-
-    verdicts = [MISSING if grad is None else ZERO for grad in grads]
-    for indices in by_device.values():
-        for index in indices:
-            verdicts[index] = NONFINITE if math.isnan(norms[index]) else LIVE
-        # Squares underflow and overflow, so a norm of zero or inf only makes the tensor a suspect.
-        suspects = [index for index in indices if norms[index] in (0, math.inf)]
-        for index, peak in zip(suspects, _peaks([parts[index] for index in suspects]), strict=True):
-            if peak == 0 or not math.isfinite(peak):
-                verdicts[index] = ZERO if peak == 0 else NONFINITE
-            else:
-                norms[index] = peak * float(torch.linalg.vector_norm(parts[index] / peak, dtype=_wide(parts[index])))
-    return Reading(verdicts, norms, all(verdict == LIVE for verdict in verdicts))
+    present = [grad for grad in grads if grad is not None]
+    norms = _dense_norms(present) or _by_device(dict(enumerate(map(elements, present))), compat.fused_norms)
+    verdicts = [LIVE] * len(present)
+    if present and not (min(norms) > 0 and math.isfinite(sum(norms))):
+        _examine_suspects(present, norms, verdicts)
+    if len(present) < len(grads):
+        results = zip(verdicts, norms, strict=True)
+        pairs = [(MISSING, 0.0) if grad is None else next(results) for grad in grads]
+        verdicts, norms = [verdict for verdict, _ in pairs], [norm for _, norm in pairs]
+    return Reading(verdicts, norms, verdicts.count(LIVE) == len(verdicts))
 
 
 def elements(tensor: Tensor) -> Tensor:
@@ -65,24 +48,38 @@ def elements(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _dense_norms(grads: Sequence[Tensor | None]) -> list[float] | None:
+def _dense_norms(grads: list[Tensor]) -> list[float] | None:
     """The usual case with no Python work per tensor; None when the gradients have to be sorted first."""
     if set(map(type, grads)) != {Tensor}:
         return None
     try:
-        norms: list[float] = compat.fused_norms(grads).tolist()  # type: ignore[arg-type]
+        norms: list[float] = compat.fused_norms(grads).tolist()
     except RuntimeError:  # a sparse gradient, or several devices
         return None
     return norms
 
 
-def _peaks(tensors: list[Tensor]) -> list[float]:
-    if not tensors:
-        return []
-    bounds = torch.stack([bound for tensor in tensors for bound in torch.aminmax(tensor)])
-    peaks: list[float] = bounds.view(-1, 2).abs().amax(1).tolist()
-    return peaks
+def _examine_suspects(grads: list[Tensor], norms: list[float], verdicts: list[int]) -> None:
+    """Squares underflow and overflow, so a norm of zero or inf only makes the tensor a suspect."""
+    suspects = {index: elements(grads[index]) for index, norm in enumerate(norms) if not 0 < norm < math.inf}
+    for (index, part), peak in zip(suspects.items(), _by_device(suspects, _peaks), strict=True):
+        if peak == 0 or not math.isfinite(peak):
+            verdicts[index] = ZERO if peak == 0 else NONFINITE
+        else:
+            wide = torch.promote_types(part.dtype, torch.float32)
+            norms[index] = peak * float(torch.linalg.vector_norm(part.to(wide) / peak))
 
 
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+def _by_device(parts: dict[int, Tensor], measure: Callable[[list[Tensor]], Tensor]) -> list[float]:
+    """One number for each part, and zero for an empty one, with one transfer from each device."""
+    indices, numbers = defaultdict(list), dict.fromkeys(parts, 0.0)
+    for index, part in parts.items():
+        if part.numel():
+            indices[part.device].append(index)
+    for own in indices.values():
+        numbers.update(zip(own, measure([parts[index] for index in own]).tolist(), strict=True))
+    return list(numbers.values())
+
+
+def _peaks(tensors: list[Tensor]) -> Tensor:
+    return torch.stack([bound for tensor in tensors for bound in torch.aminmax(tensor)]).view(-1, 2).abs().amax(1)

@@ -29,7 +29,9 @@ def take(call: Operands, hard: Tensor) -> Tensor | None:
 
 def gather(call: Operands, hard: Tensor) -> Tensor | None:
     is_gather = call.op == "gather"
-    dim, indices = (call.get(1, "dim"), call.get(2, "index")) if is_gather else (call.get(2, "dim"), call.get(1, "indices"))
+    dim, indices = (
+        (call.get(1, "dim"), call.get(2, "index")) if is_gather else (call.get(2, "dim"), call.get(1, "indices"))
+    )
     source = call.other(call.args[0])
     blend = _blend(call, indices, source.shape[dim])
     if blend is None:
@@ -37,7 +39,10 @@ def gather(call: Operands, hard: Tensor) -> Tensor | None:
     weights, candidates = (part.expand(*hard.shape, -1) for part in blend)
     _check_size(weights.numel())
     # `take_along_dim` broadcasts its source.
-    shape = [max(sizes) if axis != dim % hard.dim() else sizes[0] for axis, sizes in enumerate(zip(source.shape, hard.shape, strict=True))]
+    shape = [
+        max(sizes) if axis != dim % hard.dim() else sizes[0]
+        for axis, sizes in enumerate(zip(source.shape, hard.shape, strict=True))
+    ]
     options = source.unsqueeze(-1).expand(*shape, weights.shape[-1]).gather(dim % hard.dim(), candidates)
     return (options * weights).sum(-1)  # type: ignore[no-any-return]
 
@@ -48,7 +53,10 @@ def getitem(call: Operands, hard: Tensor) -> Tensor | None:
     if found is None:
         return None
     index, position, dim, weights, candidates = found
-    if all(part is Ellipsis or (isinstance(part, slice) and part == slice(None)) for part in index[:position] + index[position + 1 :]):
+    if all(
+        part is Ellipsis or (isinstance(part, slice) and part == slice(None))
+        for part in index[:position] + index[position + 1 :]
+    ):
         return _mix_rows(source, dim, weights, candidates)
     _check_size(hard.numel() * weights.shape[-1])
     options = source[(*index[:position], candidates, *index[position + 1 :])]
@@ -151,7 +159,9 @@ def _reclaimed(call: Operands, indices: Tensor, size: int) -> Choice | None:
             continue
         offsets, width = indices.flatten() - own, table.shape[-1]
         if ((offsets >= 0) & (offsets % width == 0) & (offsets + width <= size)).all():
-            rest = torch.ones_like(picked, dtype=torch.bool).index_fill(0, torch.arange(start, start + len(own), device=own.device), False)
+            rest = torch.ones_like(picked, dtype=torch.bool).index_fill(
+                0, torch.arange(start, start + len(own), device=own.device), False
+            )
             loose[:] = [Choice.of(table[rest], picked[rest])]
             return Choice.of(table[start : start + len(own)], own.view(indices.shape))
     return None

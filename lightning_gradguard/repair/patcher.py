@@ -70,7 +70,9 @@ class Patcher(Interceptor):
             result = call.again(self._plain)
             outputs = tensors_in(result)
             # Of `max`, `topk` and `sort`, the values have a gradient already.
-            hard = next((tensor for tensor in outputs if not tensor.is_floating_point()), outputs[0] if outputs else None)
+            hard = next(
+                (tensor for tensor in outputs if not tensor.is_floating_point()), outputs[0] if outputs else None
+            )
             if hard is None:
                 return result
             repaired = self._repaired(call, hard, site)

@@ -61,7 +61,9 @@ def _refusal(cut: Cut) -> str | None:
         return f"a surrogate gradient is no cure for {cut.cause.kind}"
     if any(not call.grad_enabled and not call.place.in_distribution for call in calls):
         return "it runs with gradients turned off, which is often meant, so the guard never undoes it"
-    opener = next(hop.call for hop in cut.hops if hop.result.sort != "float" or hop.call.op in ops.STEPWISE or hop is cut.hops[-1])
+    opener = next(
+        hop.call for hop in cut.hops if hop.result.sort != "float" or hop.call.op in ops.STEPWISE or hop is cut.hops[-1]
+    )
     if any(hop.result.sort == "python" for hop in cut.hops) and opener.op not in _CHOOSING:
         return "the value passes through Python numbers, which can carry no surrogate"
     if not rules.has_rule(opener.op):

@@ -22,7 +22,8 @@ def _compare(call: Operands, hard: Tensor) -> Twin:
     choice = call.carries.get(left)
     if isinstance(choice, Choice):
         wanted = torch.as_tensor(right, device=left.device).unsqueeze(-1)
-        return (choice.weights() * getattr(torch, call.op)(choice.candidates(left), wanted)).sum(-1)
+        holds: Tensor = getattr(torch, call.op)(choice.candidates(left), wanted)
+        return (choice.weights() * holds).sum(-1)
     margin = call.smooth(left) - call.smooth(right)
     if call.op in ("eq", "ne"):
         return surrogates.soft_equal(margin) if call.op == "eq" else 1 - surrogates.soft_equal(margin)

@@ -46,13 +46,13 @@ class _Unused:
         return grad if grad is None or self._mask is None else grad.masked_fill(self._mask, 0)
 
     def watch(self, tensor: Tensor) -> Tensor:
-        tensor.register_hook(self.clear)  # type: ignore[no-untyped-call]
+        tensor.register_hook(self.clear)
         return tensor
 
 
 def _pointwise(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors, unused = tensors_in((args, kwargs)), _Unused()
-    shape = torch.broadcast_shapes(*[tensor.shape for tensor in tensors])  # type: ignore[no-untyped-call]
+    shape = torch.broadcast_shapes(*[tensor.shape for tensor in tensors])
     full = [tensor for tensor in tensors if tensor.dim() and tensor.is_floating_point()]
 
     def spread(tensor: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ def _pointwise(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     args, kwargs = map_tensors((args, kwargs), spread)
     result = func(*args, **kwargs)
     if isinstance(result, Tensor) and result.requires_grad:
-        result.register_hook(unused.note)  # type: ignore[no-untyped-call]
+        result.register_hook(unused.note)
     return result
 
 
@@ -80,9 +80,9 @@ def _with_finite_saved_tensors(func: Any, args: tuple[Any, ...], kwargs: dict[st
         result = func(*args, **kwargs)
     for tensor in tensors_in(result):
         if tensor.requires_grad:
-            tensor.register_hook(_spoiling_where_used(~tensor.detach().isfinite()))  # type: ignore[no-untyped-call]
+            tensor.register_hook(_spoiling_where_used(~tensor.detach().isfinite()))
             if rows is not None:
-                tensor.register_hook(rows.note)  # type: ignore[no-untyped-call]
+                tensor.register_hook(rows.note)
     return result
 
 
@@ -99,7 +99,9 @@ class _UnusedRows(_Unused):
         mask, dims = self._mask, sorted(dim % grad.dim() for dim in self._dims)
         for dim in dims:
             mask = mask.unsqueeze(dim) if self._mask.dim() < grad.dim() else mask.all(dim, keepdim=True)
-        fits = mask.dim() == grad.dim() and all(size in (1, full) for size, full in zip(mask.shape, grad.shape, strict=True))
+        fits = mask.dim() == grad.dim() and all(
+            size in (1, full) for size, full in zip(mask.shape, grad.shape, strict=True)
+        )
         return grad.masked_fill(mask, 0) if fits else grad
 
 

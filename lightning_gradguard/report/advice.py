@@ -5,8 +5,8 @@ from lightning_gradguard.trace import ops
 
 _OR_POLICY = ', or pass GradGuard(on_dead="straight_through")'
 _BY_KIND = {
-    "detached": "keep the value a tensor with its history: drop the detach, or build the result with torch.stack or cat",
-    "saturation": "start the value inside the region that has a slope, or use a smooth bound such as softplus or sigmoid",
+    "detached": "keep the history: drop the detach, stay in torch, and build tensors with torch.stack or torch.cat",
+    "saturation": "start the value where there is a slope, or use a smooth bound such as softplus",
     "zero_factor": "initialise one of the factors away from zero, or let it train",
     "custom_backward": "return a finite gradient, computed from the incoming one, for every input that should learn",
     "unused": "use the result in the loss, or remove or freeze the parameters",
@@ -15,10 +15,10 @@ _BY_KIND = {
         "make the input safe before the operation, as in `x = torch.where(used, x, 1.0)`, "
         'or pass GradGuard(on_nonfinite="safe_backward")'
     ),
-    "singular_derivative": "keep the input away from the singular point, as in `(x + 1e-8).sqrt()` or `x.clamp(min=1e-6)`",
+    "singular_derivative": "keep the input off the singular point, as in `(x + 1e-8).sqrt()` or `x.clamp(min=1e-6)`",
     "invalid_operation": "keep the input inside the operation's domain and range: clamp it, or compute it in float32",
     "nonfinite_input": 'clean or drop such samples in the dataset, or pass GradGuard(on_nonfinite="skip")',
-    "nonfinite_parameter": "check how it is initialised or loaded (`torch.empty` is not initialised), and the learning rate",
+    "nonfinite_parameter": "check the learning rate, and how it is loaded or initialised (`torch.empty` is not)",
 }
 _DETACHED_BY_OP = {
     "no_grad": "move this computation out of the region in which gradients are turned off",

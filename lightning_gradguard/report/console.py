@@ -13,7 +13,7 @@ class _AboveTheBar(logging.Handler):
     """Prints only while the user has set up no handler that would, so nothing shows twice."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if logging.getLogger().handlers and LOGGER.propagate or len(LOGGER.handlers) > 1:
+        if (logging.getLogger().handlers and LOGGER.propagate) or len(LOGGER.handlers) > 1:
             return
         try:
             # Looked up each time: rich replaces `sys.stderr` while its bar is live, and prints above it as plain text.

@@ -13,15 +13,15 @@ _SMOOTH = {
 
 
 def suggested_edit(dead: Dead) -> str | None:
-    """`old` -> `new` for the blamed expression. None inside a library, for a chain of selections, and on Python 3.10."""
+    """The edit as a sentence. None inside a library, for a chain of selections, and on Python 3.10."""
     calls = [call for call in dead.paths[0][0].calls if call.op == dead.cause.op and call.place.spots]
     if len(calls) != 1 or calls[0].in_place or calls[0].place.spots[-1].line != dead.cause.line:
         return None
     nodes = source.enclosing(calls[0].place.spots[-1])
-    if not nodes or any(isinstance(node, (ast.For, ast.While)) for node in nodes) and dead.cause.op == "where":
+    if not nodes or (any(isinstance(node, (ast.For, ast.While)) for node in nodes) and dead.cause.op == "where"):
         return None
     hard, soft = ast.unparse(nodes[-1]), _smooth(nodes[-1], calls[0].op)
-    # Its result is a float, which the other uses of a mask or an index would not take.
+    # The result is a float, which cannot serve as an index.
     if soft is None or len(hard) + len(soft) > _LONGEST or dead.cause.kind == "index_rebuild":
         return None
     return f"replace `{hard}` by `lightning_gradguard.straight_through({hard}, {soft})`"

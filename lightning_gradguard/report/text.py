@@ -13,10 +13,16 @@ _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u20
 _SYMPTOMS = {"zero": "all-zero gradients", "missing": "no gradient", "nonfinite": "NaN or inf gradients"}
 
 
-def warning(finding: Finding, proof: str, advice: Sequence[str], everyone: Sequence[str], lasted: int, position: str) -> str:
+def warning(
+    finding: Finding, proof: str, advice: Sequence[str], everyone: Sequence[str], lasted: int, position: str
+) -> str:
     """The message of a warning. `everyone` is all of the model's parameters, and `lasted` a number of steps or 0."""
     has = "has" if len(finding.parameters) == 1 else "have"
-    state = f"{has} had {_SYMPTOMS[finding.symptom]} for {lasted} steps" if lasted > 1 else f"{has} {_SYMPTOMS[finding.symptom]}"
+    state = (
+        f"{has} had {_SYMPTOMS[finding.symptom]} for {lasted} steps"
+        if lasted > 1
+        else f"{has} {_SYMPTOMS[finding.symptom]}"
+    )
     lines = [f"GradGuard: {_subject(finding.parameters, everyone)} {state}" + (f" ({position})" if position else "")]
     if finding.cause is None:
         lines.append(f"unexplained: {proof}")
@@ -33,7 +39,9 @@ def note(finding: Finding, reason: str, everyone: Sequence[str]) -> str:
 def summary(notes: Iterable[str]) -> str:
     lines = list(notes)
     shown = lines if len(lines) <= 10 else [*lines[:9], f"and {len(lines) - 9} more in `guard.findings`"]
-    return "\n  ".join(["GradGuard: these parameters were idle at the end of the fit, which need not be a fault", *shown])
+    return "\n  ".join(
+        ["GradGuard: these parameters were idle at the end of the fit, which need not be a fault", *shown]
+    )
 
 
 def ignore_hint(names: Sequence[str], everyone: Sequence[str]) -> str:
@@ -62,7 +70,9 @@ def _location(cause: Cause) -> list[str]:
     frame, innermost = cause.stack[frames[-1]], cause.stack[-1]
     lines = [f"{short_location(cause)} in {frame.function}" + (f" (module `{cause.module}`)" if cause.module else "")]
     if frame.source:
-        lines.append("    " + (frame.source if len(frame.source) <= _SOURCE_WIDTH else frame.source[:_SOURCE_WIDTH] + "..."))
+        lines.append(
+            "    " + (frame.source if len(frame.source) <= _SOURCE_WIDTH else frame.source[:_SOURCE_WIDTH] + "...")
+        )
     if innermost is not frame and f"{os.sep}torch{os.sep}" not in innermost.file:
         lines.append(f"which calls {innermost.file}:{innermost.line} in {innermost.function}")
     return lines

@@ -71,10 +71,10 @@ class Judge:
             return Block(Effect.IDLE, "the result is empty on this batch")
         if edge.value.sort != "float":
             return self._back_to_float(call, edge)
-        if call.op in ops.STEPWISE and not (call.op == "normal" and edge.sent and not edge.sent.zero):
-            if call.grad_enabled or not edge.linked:
-                return Block(Effect.WITNESS, "", "discretization")
-        if call.op in ops.DETACHING and not edge.linked or edge.value.tracked and not edge.linked:
+        # An edit under `no_grad` keeps the link and passes the gradient on: that is a straight-through estimator.
+        if call.op in ops.STEPWISE and (call.grad_enabled or not edge.linked):
+            return Block(Effect.WITNESS, "", "discretization")
+        if (call.op in ops.DETACHING and not edge.linked) or (edge.value.tracked and not edge.linked):
             return Block(Effect.WITNESS, "", "discretization" if call.place.in_distribution else "detached")
         if edge.visited and result.live and (edge.sent is None or edge.sent.zero):
             return self._observed(call, edge, result)
@@ -104,7 +104,7 @@ class Judge:
             return _custom(call, edge, result)
         if call.op in ops.SELECTIONS and any(other.value.sort == "bool" for other in call.inputs):
             return self._selection(call, edge, result)
-        if call.op in ops.PRODUCTS and (call.op == "mul" and call.takes_zero or _zero_factors(call, edge)):
+        if call.op in ops.PRODUCTS and ((call.op == "mul" and call.takes_zero) or _zero_factors(call, edge)):
             return self._product(call, edge)
         if call.op in ops.SQUARES and edge.value.zero:
             return self._flat(call, edge, result, "saturation" if call.op == "abs" else "zero_factor")
@@ -154,7 +154,9 @@ class Judge:
             return Block(Effect.IDLE, f"`{call.op}` prefers other values on this batch")
         if self._is_satisfied(edge, result):
             return Block(Effect.CLOSED, f"held at the bound of `{call.op}`, where the loss pushes")
-        evidence = f"`{call.op}` has a slope of zero throughout its input, {counted(edge.value.size)} {edge.value.range}"
+        evidence = (
+            f"`{call.op}` has a slope of zero throughout its input, {counted(edge.value.size)} {edge.value.range}"
+        )
         return Block(Effect.WITNESS, evidence, kind)
 
     def _is_satisfied(self, edge: Edge, result: Value) -> bool:
@@ -183,7 +185,8 @@ class Judge:
 
 
 def _custom(call: Call, edge: Edge, result: Value) -> Block:
-    assert call.function is not None and result.received is not None
+    assert call.function is not None
+    assert result.received is not None
     if call.function.__module__.startswith("lightning_gradguard."):
         return Block(Effect.CLOSED, "on the hard side of a straight-through estimator")
     if call.function.__module__.startswith("torch."):
@@ -196,7 +199,7 @@ def _custom(call: Call, edge: Edge, result: Value) -> Block:
 
 
 def _bounds(value: Value) -> tuple[float, float] | None:
-    return value.range and value.range.bounds
+    return None if value.range is None else value.range.bounds
 
 
 def _is_constant(value: Value) -> bool:
@@ -248,4 +251,6 @@ def _underflows(call: Call, edge: Edge, result: Value) -> bool:
 
 def _is_scaling(call: Call) -> bool:
     """Whether the call passes every element's gradient on, so that nothing but rounding can make it zero."""
-    return call.op in ops.PRODUCTS | {"add", "sub", "mean", "sum"} or (call.op.endswith("_loss") and not call.outputs[0].zero)
+    return call.op in ops.PRODUCTS | {"add", "sub", "mean", "sum"} or (
+        call.op.endswith("_loss") and not call.outputs[0].zero
+    )

@@ -1,6 +1,6 @@
 """Saves and restores the random streams that a step may draw from."""
 
-import ctypes
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,48 +9,53 @@ from typing import Any
 import numpy as np
 import torch
 
-# The Mersenne Twister's 624 words and its position.
-_TWISTER_BYTES = 625 * 4
+_CPU = torch.default_generator
 
 
 class RandomState:
-    """The state of torch's CPU generator, the given device's, Python's and NumPy's. Cheap enough for every step."""
+    """The state of torch's generators on the CPU and on `device`, and with `host`, of Python's and NumPy's.
 
-    __slots__ = ("_cpu", "_device", "_module", "_numpy", "_on_device", "_python")
+    The last two take longer to copy than the guard's whole check of a small model, so they can be left out for steps
+    that are known not to use them.
+    """
 
-    def __init__(self, device: torch.device) -> None:
-        self._cpu, self._python, self._numpy = torch.get_rng_state(), random.getstate(), _numpy_state()
-        self._device = device
-        self._module: Any = None if device.type == "cpu" else getattr(torch, device.type, None)
-        self._on_device = self._module.get_rng_state(device) if hasattr(self._module, "get_rng_state") else None
+    __slots__ = ("_cpu", "_device", "_host", "_on_device")
+
+    def __init__(self, device: torch.device | None, host: bool = True) -> None:
+        self._cpu, self._device = _CPU.get_state(), device
+        self._host = _host_state() if host else None
+        self._on_device = None if device is None else getattr(torch, device.type).get_rng_state(device)
+
+    def host_has_moved(self) -> bool:
+        """Whether anything has drawn from Python's or NumPy's stream since."""
+        if self._host is None:
+            return False
+        now = _host_state()
+        return now[0] != self._host[0] or pickle.dumps(now[1]) != pickle.dumps(self._host[1])
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
         """Draw the same numbers again, and afterwards go on as if nothing had been drawn."""
-        now, exact_numpy = RandomState(self._device), np.random.get_state(legacy=False)
+        now = RandomState(self._device)
         self._restore()
         try:
             yield
         finally:
             now._restore()
-            np.random.set_state(exact_numpy)
 
     def _restore(self) -> None:
-        torch.set_rng_state(self._cpu)
-        random.setstate(self._python)
-        if isinstance(self._numpy, bytes):
-            words = np.frombuffer(self._numpy, np.uint32)
-            np.random.set_state(("MT19937", words[:-1], int(words[-1]), 0, 0.0))
-        else:
-            np.random.set_state(self._numpy)
-        if self._on_device is not None:
-            self._module.set_rng_state(self._on_device, self._device)
+        _CPU.set_state(self._cpu)
+        if self._host is not None:
+            random.setstate(self._host[0])
+            np.random.set_state(self._host[1])
+        if self._device is not None:
+            getattr(torch, self._device.type).set_rng_state(self._on_device, self._device)
 
 
-def _numpy_state() -> Any:
-    generator = np.random.get_bit_generator()
-    if type(generator) is np.random.MT19937:
-        # `get_state` copies the words one by one, which takes longer than all of the guard's other work in a step.
-        # This misses only a cached normal deviate, so a replay may draw other normals than the step did.
-        return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
-    return np.random.get_state(legacy=False)
+def with_own_stream(device: torch.device) -> torch.device | None:
+    """The device, if it has a generator of its own."""
+    return device if device.type != "cpu" and hasattr(getattr(torch, device.type, None), "get_rng_state") else None
+
+
+def _host_state() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state(legacy=False)

@@ -33,7 +33,10 @@ class _Across(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         arrived = grad.ne(0).any()
         # An uneven pattern, since a softmax or a normalisation further up would cancel an even one.
-        patterns = [torch.arange(1, shape.numel() + 1).sin().view(shape).to(device, dtype) for shape, dtype, device in ctx.layouts]
+        patterns = [
+            torch.arange(1, shape.numel() + 1).sin().view(shape).to(device, dtype)
+            for shape, dtype, device in ctx.layouts
+        ]
         return None, *[pattern * arrived.to(pattern.device) for pattern in patterns]
 
 
@@ -114,7 +117,11 @@ class Nudge(Interceptor):
             # Large and uneven, so that a threshold or a ranking further on gives way too.
             x = x + self._direction * 3 * (1 + x.abs()) * (0.2 + torch.linspace(1, 0, x.numel()).view_as(x).to(x))
         else:
-            x = ~x if x.dtype == torch.bool else x + self._direction * (torch.arange(x.numel()) % 2 == 0).view_as(x).to(x)
+            x = (
+                ~x
+                if x.dtype == torch.bool
+                else x + self._direction * (torch.arange(x.numel()) % 2 == 0).view_as(x).to(x)
+            )
         return func(x, *args[1:], **kwargs)
 
 
@@ -156,5 +163,5 @@ def _filtering_gradient(tensor: Tensor) -> Tensor:
     if not tensor.requires_grad or not torch.is_grad_enabled():
         return tensor
     twin = tensor.clone()
-    twin.register_hook(lambda grad: None if grad is None else grad.nan_to_num(0.0, 0.0, 0.0))  # type: ignore[no-untyped-call]
+    twin.register_hook(lambda grad: None if grad is None else grad.nan_to_num(0.0, 0.0, 0.0))
     return twin

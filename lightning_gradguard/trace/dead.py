@@ -69,7 +69,7 @@ def explain_dead(record: Record, names: Collection[str], known: Circumstances) -
                 firsts[name] = first
             else:
                 idle[name] = _idle(found, name in record.parameters)
-                waiting.update({name: each.open_at[1] for each in found if each.open_at})
+                waiting.update((name, each.open_at[1]) for each in found if each.open_at)
         if len(firsts) == len(stuck):
             break
     else:

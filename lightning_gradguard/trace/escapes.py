@@ -151,7 +151,8 @@ def _takes_computed_number(call: Call) -> bool:
         return call.numbers is None
     nodes = source.enclosing(call.place.spots[-1])[-1:] if call.place.spots else ()
     literals = Counter(literal for node in nodes for literal in _literals(node))
-    return bool(Counter(abs(number) for number in call.numbers if not isinstance(number, bool)) - literals)
+    given = Counter[object](abs(number) for number in call.numbers if not isinstance(number, bool))
+    return bool(given - literals)
 
 
 def _literals(node: ast.AST) -> Iterator[object]:

@@ -50,7 +50,9 @@ def investigate_dead(
         notes[idle[name], SYMPTOMS[verdicts[name]]].append(name)
     for (why, symptom), names in notes.items():
         certainty = "suspected" if why.cause else "unexplained"
-        diagnoses.append(Diagnosis(Finding(symptom, "note", tuple(names), cause=why.cause, certainty=certainty), why.reason))
+        diagnoses.append(
+            Diagnosis(Finding(symptom, "note", tuple(names), cause=why.cause, certainty=certainty), why.reason)
+        )
     return diagnoses
 
 
@@ -58,7 +60,9 @@ def investigate_nonfinite(record: Record, names: list[str], replay: Replay | str
     """One warning for each cause of the non-finite gradients of `names`."""
     found = [] if record.failure else explain_nonfinite(record, names)
     if not found:
-        why = record.failure or "no recorded operation made it, so it came from a gradient hook or from outside the step"
+        why = (
+            record.failure or "no recorded operation made it, so it came from a gradient hook or from outside the step"
+        )
         return [unexplained("nonfinite", names, why)]
     diagnoses = []
     for spoilt in found:

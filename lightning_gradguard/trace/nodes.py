@@ -124,7 +124,9 @@ def cannot_backward(loss: Tensor) -> bool:
 
 def lacks_derivative(error: BaseException) -> bool:
     """Whether a backward pass failed on an operation or a reentrant checkpoint that has no gradient to give."""
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in ("derivative for", "none of output has"))
+    return isinstance(error, RuntimeError) and any(
+        sign in str(error) for sign in ("derivative for", "none of output has")
+    )
 
 
 def summary(tensor: Tensor) -> Range | None:

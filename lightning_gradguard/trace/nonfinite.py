@@ -33,9 +33,12 @@ def explain_nonfinite(record: Record, names: Collection[str]) -> list[Spoilt]:
     users = record.users()
     groups: dict[tuple[object, ...], Spoilt] = {}
     affected: dict[tuple[object, ...], int] = {}
+    key: tuple[object, ...]
     carriers = []
     # A graph from `create_graph=True` re-enters earlier calls halfway, which then seem to spoil a finite gradient.
-    reentered = {e.value for call in record.calls if call.op == "autograd.grad" for e in call.inputs if _sends_spoilt(e)}
+    reentered = {
+        e.value for call in record.calls if call.op == "autograd.grad" for e in call.inputs if _sends_spoilt(e)
+    }
     # A spoilt gradient is followed against its flow: from each parameter to the call that received a finite one.
     for call in record.calls:
         spoilt = [edge for edge in call.inputs if _sends_spoilt(edge) and edge.value in reached]

@@ -56,7 +56,9 @@ LOOKUPS = _names(
     "setitem index_put index_add index_copy index_fill scatter scatter_add scatter_reduce repeat_interleave"
 )
 #: They leave some elements out of the result, whose gradient is then exactly zero.
-DROPPING = SELECTIONS | LOOKUPS | _names("nan_to_num nanmean nansum nanmedian fmax fmin cross_entropy nll_loss tril triu")
+DROPPING = (
+    SELECTIONS | LOOKUPS | _names("nan_to_num nanmean nansum nanmedian fmax fmin cross_entropy nll_loss tril triu")
+)
 #: The gradient of one argument is a product with the others.
 PRODUCTS = _names(
     "mul div matmul mm bmm mv dot inner outer einsum tensordot linear bilinear addmm baddbmm addcmul lerp "
@@ -88,7 +90,7 @@ _OVERWRITING = _names("copy fill zero uniform random exponential set_data")
 
 
 def name_of(func: Any, kwargs: dict[str, Any]) -> tuple[str, bool]:
-    """One name for the function, method, operator, in-place and aten spellings, and whether the operands are swapped."""
+    """One name for the function, method, operator, in-place and aten forms, and whether the operands are swapped."""
     name = getattr(func, "__name__", type(func).__name__)
     if name in ("__get__", "__set__"):
         attribute = getattr(func.__self__, "__name__", name)

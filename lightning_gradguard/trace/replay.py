@@ -86,7 +86,7 @@ class Replay:
     heals_buffers: bool = False
 
     def run(self, change: Callable[[], Sequence[Interceptor]] | None = None) -> Outcome:
-        """Run it. `change` is called behind the shield, where it may also edit the model, and gives the interceptors."""
+        """Run it. `change` gives the interceptors; it is called behind the shield, where it may edit the model."""
         with shielded(self.model, self.whole) as copies:
             parameters = {compat.plain_name(name): tensor for name, tensor in self.model.named_parameters()}
             for buffer in filter(is_spoilt, self.model.buffers() if self.heals_buffers else ()):
@@ -114,7 +114,3 @@ class Replay:
 def is_spoilt(buffer: Tensor) -> bool:
     """Minus infinity does not count, since masks are made of it."""
     return buffer.is_floating_point() and buffer.layout == torch.strided and not (buffer < torch.inf).all()
-
-
-def device_of(model: nn.Module) -> torch.device:
-    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))

@@ -84,7 +84,7 @@ def _parse(text: str) -> ast.AST | None:
 
 
 def _positioned_children(node: ast.AST) -> list[ast.AST]:
-    children = []
+    children: list[ast.AST] = []
     for child in ast.iter_child_nodes(node):
         # A definition's span begins after its decorators.
         children += getattr(child, "decorator_list", [])

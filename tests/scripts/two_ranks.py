@@ -124,7 +124,13 @@ def run(name, strategy, folder, messages):
         {"kind": f.cause and f.cause.kind, **{k: v for k, v in vars(f).items() if k != "cause"}} for f in guard.findings
     ]
     weights = {name: whole(tensor.detach()) for name, tensor in model.named_parameters()}
-    return {"findings": findings, "weights": weights, "said": list(messages), "error": error, "steps": model.global_step}
+    return {
+        "findings": findings,
+        "weights": weights,
+        "said": list(messages),
+        "error": error,
+        "steps": model.global_step,
+    }
 
 
 def collectives_per_step(strategy):

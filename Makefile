@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?= requirements/dev.txt
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint libraries benchmarks test-oldest test-newest
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/digits.py
+
+# One file a worker, since the distributed tests share their launches.
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Adds the third-party models and quantizers, whose tests are skipped without them.
+libraries: $(VENV)/installed
+	$(BIN)/python -m pip install -q -r requirements/libraries.txt
+
+benchmarks: $(VENV)/installed
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/tracing.py
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PINS=requirements/oldest.txt PYTHON=python3.10
+
+test-newest:
+	$(MAKE) test VENV=.venv-newest PINS=requirements/newest.txt
+
+$(VENV)/installed: pyproject.toml $(PINS) requirements/tools.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -r $(PINS) -e .
+	touch $@
