@@ -1,5 +1,6 @@
 """Every use of a private part of torch, so that a new release can break only this file."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -96,7 +97,13 @@ def raw_apply(function: type, *args: Any, **kwargs: Any) -> Any:
 
 def never_compiled(function: _F) -> _F:
     """Like `torch.compiler.disable`, without importing the compiler until the first call."""
-    return cast(_F, _torch._disable_dynamo(function))
+
+    # torch caches on the function, which a bound method does not allow.
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return cast(_F, _torch._disable_dynamo(call))
 
 
 def is_compiled(model: nn.Module) -> bool:

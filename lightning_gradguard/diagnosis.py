@@ -31,7 +31,7 @@ def diagnose(model: nn.Module, step: Callable[[], Tensor]) -> list[Finding]:
     Example:
         >>> import torch
         >>> model = torch.nn.Linear(3, 1)
-        >>> [finding] = diagnose(model, lambda: model(torch.ones(3)).round().sum())
+        >>> [finding] = diagnose(model, lambda: model(torch.ones(3)).round().sum() + 9)
         >>> finding.parameters, finding.cause.kind, finding.cause.op, finding.certainty
         (('weight', 'bias'), 'discretization', 'round', 'confirmed')
     """

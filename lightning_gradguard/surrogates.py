@@ -51,7 +51,7 @@ def straight_through(hard: Tensor, soft: Tensor) -> Tensor:
 
 def graft(hard: Tensor, soft: Tensor) -> Tensor:
     """Exactly the value of `hard`, whose gradient goes to `soft` as well as to its own inputs."""
-    result: Tensor = _StraightThrough.apply(hard, soft.to(hard.dtype).expand_as(hard))
+    result: Tensor = _StraightThrough.apply(hard, soft.to(hard.dtype).expand_as(hard))  # type: ignore[no-untyped-call]
     return result
 
 

@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+import torch
 from processes import SCRIPTS, python
 
 DDP = ["ddp", "ddp_find_unused_parameters_true"]
@@ -17,6 +18,8 @@ def runs(tmp_path_factory):
     done = {}
 
     def of(strategy):
+        if strategy == "fsdp2" and not hasattr(torch.cpu.Stream, "record_event"):
+            pytest.skip("this torch cannot run FSDP2 on the CPU")
         if strategy not in done:
             folder = tmp_path_factory.mktemp(strategy)
             done[strategy] = None

@@ -44,6 +44,12 @@ class CompiledNet(Net):
         self.forward = torch.compile(self.forward, backend="aot_eager", fullgraph=True)
 
 
+class CompilableManualNet(ManualNet):
+    # torch 2.6 cannot trace Lightning's loop over the optimizers.
+    toggle_optimizer = torch.compiler.disable(ManualNet.toggle_optimizer)
+    untoggle_optimizer = torch.compiler.disable(ManualNet.untoggle_optimizer)
+
+
 def whole_module_compiled(base):
     def make(*args, **kwargs):
         torch.compiler.reset()
@@ -63,7 +69,7 @@ SETUPS = {
     "dataloader_iter": (IterNet, dict),
     "compiled-forward": (CompiledNet, dict),
     "compiled-module": (whole_module_compiled(Net), dict),
-    "compiled-manual": (whole_module_compiled(ManualNet), dict),
+    "compiled-manual": (whole_module_compiled(CompilableManualNet), dict),
     "cpu": (Net, dict),
     "lazy": (Net, lambda: {"device": "lazy"}),
     "cuda": (Net, lambda: {"device": "cuda"}),

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_gradguard import diagnose
 
 TABLE = torch.linspace(-1, 1, 16).view(4, 4).sin()
+TALL = TABLE.repeat(8, 1)
 EDGES = torch.tensor([-0.5, 0.0, 0.5])
 
 
@@ -163,12 +164,12 @@ def indices_through_a_helper(h):
 
 def indices_through_numpy(h):
     order = np.argsort(h.argmax(1).numpy())  # cause
-    return TABLE.repeat(4, 1)[torch.from_numpy(order)]
+    return TALL[torch.from_numpy(order)]
 
 
 def slice_bound(h):
     start = int(h.abs().mean())  # cause
-    return TABLE.repeat(8, 1)[start : start + 16]
+    return TALL[start : start + 16]
 
 
 INDEX_REBUILDS = [

@@ -161,6 +161,9 @@ def _literals(node: ast.AST) -> Iterator[object]:
             yield child.value
         elif isinstance(child, (ast.Tuple, ast.List, ast.Slice, ast.UnaryOp, ast.keyword)):
             yield from _literals(child)
+        elif isinstance(node, ast.stmt) and isinstance(child, ast.expr):
+            # Python 3.10 gives only the statement.
+            yield from (each.value for each in ast.walk(child) if isinstance(each, ast.Constant))
 
 
 def _is_foreign(edge: Edge) -> bool:
