@@ -16,10 +16,17 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _torch: Any = torch
 
 MODULE_CALL = nn.Module._call_impl.__code__
-# `Function.apply` ends in `super().apply`, so a method on this class also catches `fn = MyFunction.apply`.
-FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
-NON_REENTRANT_CHECKPOINT = (torch.utils.checkpoint, "_checkpoint_without_reentrant_generator")
-MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+# Until torch 2.13 `Function.apply` ends in `super().apply`, so a method on its base also catches `fn = Mine.apply`.
+FUNCTION_BASE: Any = (
+    torch.autograd.function._SingleLevelFunction
+    if isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+    else torch.autograd.Function
+)
+_GENERATOR = "_checkpoint_without_reentrant_generator"
+NON_REENTRANT_CHECKPOINT = (
+    torch.utils.checkpoint,
+    f"{_GENERATOR}_impl" if hasattr(torch.utils.checkpoint, f"{_GENERATOR}_impl") else _GENERATOR,
+)
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
 
 
@@ -95,6 +102,21 @@ def raw_apply(function: type, *args: Any, **kwargs: Any) -> Any:
     return _torch._C._FunctionBase.__dict__["apply"](function, *args, **kwargs)
 
 
+def function_of(node: Any) -> type | None:
+    """The `autograd.Function` that made a graph node, if one did."""
+    return cast(type | None, getattr(node, "_forward_cls", None))
+
+
+def compiled_graphs() -> int:
+    """How many graphs this process has compiled."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(utils.counters.get("stats", {}).get("unique_graphs", 0)) if utils else 0
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
 def never_compiled(function: _F) -> _F:
     """Like `torch.compiler.disable`, without importing the compiler until the first call."""
 
@@ -112,7 +134,7 @@ def is_compiled(model: nn.Module) -> bool:
     return any(
         module._compiled_call_impl is not None
         or "_orig_mod" in module._modules
-        or hasattr(module.forward, "_torchdynamo_orig_callable")
+        or hasattr(getattr(module, "forward", None), "_torchdynamo_orig_callable")
         for module in model.modules()
     )
 

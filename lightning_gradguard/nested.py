@@ -2,22 +2,25 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections import OrderedDict, UserDict, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
 _NUMBERS = (int, float, bool)
+# A dataclass may point back at its parent.
+_RECORD_DEPTH = 3
 
 
-def tensors_in(item: Any) -> list[Tensor]:
+def tensors_in(item: Any, depth: int = 0) -> list[Tensor]:
     if isinstance(item, Tensor):
         return [item]
     if isinstance(item, (list, tuple)):
-        return [tensor for part in item if type(part) not in _NUMBERS for tensor in tensors_in(part)]
+        return [tensor for part in item if type(part) not in _NUMBERS for tensor in tensors_in(part, depth)]
     if isinstance(item, slice):
         return tensors_in((item.start, item.stop, item.step))
-    return [tensor for _, part in _fields(item) for tensor in tensors_in(part)]
+    return [tensor for _, part in _fields(item, depth) for tensor in tensors_in(part, depth + 1)]
 
 
 def numbers_in(item: Any, most: int = 16) -> tuple[float, ...] | None:
@@ -27,7 +30,7 @@ def numbers_in(item: Any, most: int = 16) -> tuple[float, ...] | None:
     if isinstance(item, (slice, range)):
         item = (item.start, item.stop, item.step)
     if not isinstance(item, (list, tuple)):
-        return None if not isinstance(item, Tensor) and hasattr(item, "__array__") else ()
+        return None if not isinstance(item, Tensor) and hasattr(type(item), "__array__") else ()
     numbers: tuple[float, ...] = ()
     for part in item:
         inner = numbers_in(part, most)
@@ -36,47 +39,53 @@ def numbers_in(item: Any, most: int = 16) -> tuple[float, ...] | None:
     return numbers
 
 
-def named_tensors(item: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(item: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
     """Each tensor with the expression that reaches it, such as `batch['image'][0]`."""
     if isinstance(item, Tensor):
         yield name, item
     elif isinstance(item, (list, tuple)):
         for index, part in enumerate(item):
-            yield from named_tensors(part, f"{name}[{index}]")
+            yield from named_tensors(part, f"{name}[{index}]", depth)
     else:
-        for key, part in _fields(item):
-            yield from named_tensors(part, f"{name}[{key!r}]" if isinstance(item, Mapping) else f"{name}.{key}")
+        for key, part in _fields(item, depth):
+            path = f"{name}[{key!r}]" if isinstance(item, Mapping) else f"{name}.{key}"
+            yield from named_tensors(part, path, depth + 1)
 
 
-def map_tensors(item: Any, change: Callable[[Tensor], Any]) -> Any:
-    """A copy of the containers in `item`, with `change` applied to each tensor."""
+def map_tensors(item: Any, change: Callable[[Tensor], Any], depth: int = 0) -> Any:
+    """A copy of the containers in `item`, with `change` applied to each tensor.
+
+    A container of another class is left as it is: it may refuse to be rebuilt, or share its contents with a copy.
+    """
     if isinstance(item, Tensor):
         return change(item)
     if isinstance(item, (list, tuple)):
-        parts = [map_tensors(part, change) for part in item]
+        parts = [map_tensors(part, change, depth) for part in item]
         return parts if type(item) is list else rebuilt(item, parts)
-    if isinstance(item, MutableMapping):
+    if type(item) in (dict, OrderedDict, defaultdict) or isinstance(item, UserDict):
         twin = copy.copy(item)
-        for key, part in item.items():
-            twin[key] = map_tensors(part, change)
+        contents = twin.data if isinstance(twin, UserDict) else twin
+        contents.update({key: map_tensors(part, change, depth) for key, part in contents.items()})
         return twin
-    if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        record = copy.copy(item)
-        for key, part in _fields(item):
-            object.__setattr__(record, key, map_tensors(part, change))
-        return record
-    return item
+    if isinstance(item, Mapping) or not (fields := _fields(item, depth)):
+        return item
+    record = copy.copy(item)
+    for key, part in fields:
+        object.__setattr__(record, key, map_tensors(part, change, depth + 1))
+    return record
 
 
 def rebuilt(sequence: list[Any] | tuple[Any, ...], parts: list[Any]) -> Any:
-    """A list, tuple or named tuple of the same type with other parts."""
+    """A tuple, named tuple or torch result of the same type with other parts; any other subclass as it is."""
     kind: Any = type(sequence)
-    return kind(*parts) if kind is not tuple and hasattr(kind, "_make") else kind(parts)
+    if kind is tuple or hasattr(kind, "n_fields"):
+        return kind(parts)
+    return kind._make(parts) if hasattr(kind, "_make") else sequence
 
 
-def _fields(item: Any) -> list[tuple[Any, Any]]:
+def _fields(item: Any, depth: int) -> list[tuple[Any, Any]]:
     if isinstance(item, Mapping):
-        return list(item.items())
-    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        return list(item.items()) if depth < 4 * _RECORD_DEPTH else []
+    if depth < _RECORD_DEPTH and dataclasses.is_dataclass(type(item)):
         return [(field.name, getattr(item, field.name, None)) for field in dataclasses.fields(item)]
     return []

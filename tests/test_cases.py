@@ -74,7 +74,10 @@ def test_a_healthy_model_is_quiet_and_untouched_by_any_policy(case):
 @cases('^SYMPTOM = "')
 def test_a_fault_is_traced_to_its_line_without_changing_the_run(case):
     guard = GradGuard()
-    Training(case, guard).assert_same_as(Training(case))
+    bare = Training(case)
+    Training(case, guard).assert_same_as(bare)
+    if case.SYMPTOM == "nonfinite" and is_finite(bare.model):
+        pytest.skip("the fault does not occur with this torch")
     findings = guard.findings if case.KINDS == ("unused",) else warnings_in(guard)
     named = [name for finding in findings for name in finding.parameters]
     assert all(any(name.startswith(prefix) for name in named) for prefix in getattr(case, "AFFECTED", ("",)))

@@ -1,5 +1,6 @@
 """Two real processes under each strategy. `scripts/two_ranks.py` has the scenarios."""
 
+import importlib.util
 import json
 import math
 
@@ -131,6 +132,17 @@ def test_sharded_norms_equal_whole_ones(runs, strategy):
 
     assert norms(strategy) == pytest.approx(norms("ddp"), rel=1e-4)
     assert len(norms(strategy)) == 2
+
+
+@pytest.mark.parametrize("strategy", ["deepspeed2", "deepspeed3"])
+def test_deepspeed_is_read_through_its_own_interface(runs, strategy):
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs deepspeed")
+    results = runs(strategy)[1][0]
+    assert (results["healthy"]["findings"], results["healthy"]["weights"]) == ([], results["bare"]["weights"])
+    assert summary(results["dead"], "severity", "parameters") == [("note", ["first.weight", "first.bias"])]
+    assert summary(results["skip"], "kind", "action") == [("nonfinite_input", None)]
+    assert results["raise"]["error"].startswith("GradientError")
 
 
 def test_gradient_health_adds_up_over_ranks(runs):

@@ -90,6 +90,14 @@ def test_a_parameter_that_dies_late_is_caught_after_idling():
     ]
 
 
+def test_a_gradient_that_comes_back_is_announced_and_watched_again(said):
+    model, guard = Net(), GradGuard()
+    model.middle = lambda h, x: h.detach() if model.global_step < 8 else h if model.global_step < 16 else h.sign()
+    fit(model, guard, steps=48)
+    assert [finding.cause.op for finding in guard.findings] == ["detach", "sign"]
+    assert said()[1].startswith("GradGuard: the gradient of 2 parameters in `first` is back")
+
+
 def test_an_idle_parameter_that_dies_without_recovering_is_caught():
     model = Net()
     model.middle = lambda h, x: h.round() * (0 if model.global_step < 20 else 1) + 1

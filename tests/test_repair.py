@@ -229,6 +229,17 @@ def test_without_a_sound_repair_the_run_is_unchanged_and_the_message_says_why(mi
     assert_same(watched, bare)
 
 
+def test_a_sample_that_only_makes_a_target_is_not_repaired():
+    class Critic(Net):
+        def training_step(self, batch, batch_idx):
+            reward = torch.bernoulli(self.first(batch[0]).sigmoid()).mean(1, keepdim=True)
+            return F.mse_loss(self.head(batch[0].repeat(1, 2)), reward)
+
+    guard = GradGuard(on_dead="straight_through")
+    fit(Critic(), guard)
+    assert "not repaired: the value reaches the loss only as the target" in guard.findings[0].message
+
+
 def test_without_replay_a_repair_is_judged_by_the_next_steps(said):
     works, fails = (GradGuard(on_dead="straight_through", replay=False) for _ in range(2))
     fit(Net(rounded), works, steps=20)

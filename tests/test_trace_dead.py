@@ -413,6 +413,7 @@ def only_checked(h, model):
         lambda h: torch.cat([h, torch.ones(16, 4)], 1)[:, 4:],
         lambda h: F.dropout(h, 1.0),
         lambda h, model: torch.maximum(h - 50, model.bypass(model.x)),
+        lambda h: torch.minimum((h + 50).clamp(max=1) * TALL[:16].abs(), (h + 50) * TALL[:16].abs()),
         only_logged,
         only_checked,
     ],
@@ -427,6 +428,20 @@ def test_a_met_margin_is_idle():
     model = Probe(torch.tanh)
     findings = diagnose(model, lambda: F.relu(model.first(model.x) - 50).mean() + model.bypass(model.x).square().mean())
     assert [finding.severity for finding in findings] == ["note"]
+
+
+def test_cross_entropy_over_one_logit_is_saturation():
+    assert_blames(lambda h: F.cross_entropy(h[:, :1], torch.zeros(16).long()), "saturation")
+
+
+def test_a_floor_on_a_term_that_other_parameters_move_is_idle():
+    model = Probe(torch.tanh)
+
+    def step():
+        hidden = model.bypass(model.x)
+        return (hidden - model.first.bias).square().mean().clamp(min=99) + hidden.square().mean()
+
+    assert {finding.severity for finding in diagnose(model, step)} == {"note"}
 
 
 def test_a_loss_of_zero_excuses_a_witness():

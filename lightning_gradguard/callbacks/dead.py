@@ -20,14 +20,17 @@ from lightning_gradguard.trace.dead import Circumstances
 from lightning_gradguard.trace.investigate import Diagnosis, investigate_dead, unexplained
 
 _DDP_STALLS = 'DDP will raise on the next batch for lack of this gradient; "ddp_find_unused_parameters_true" would not'
+# Steps are recorded until the suspects' optimizer takes its turn, but not for ever.
+_LONGEST_WAIT = 32
 
 
 class DeadWatch:
     def __init__(self, fit: Fit, repairs: Repairs) -> None:
         self._fit, self._setup, self._memory, self._repairs = fit, fit.setup, fit.memory, repairs
         self._streaks = fit.memory.streaks
-        #: Compiled code is traced in a replay: run eagerly in a real step, it would round differently.
-        self.is_compiled = compat.is_compiled(fit.setup.model)
+        self._has_compiled_module, self._graphs_before = compat.is_compiled(fit.setup.model), compat.compiled_graphs()
+        self._recorded_for: set[str] = set()
+        self._waited = 0
         #: The once live parameters whose fingerprint is from the step before the recorded one.
         self._printed: set[str] = set()
         self._last: dict[str, int] = {}
@@ -50,14 +53,43 @@ class DeadWatch:
         checked = {name for name, tensor in zip(check.names, check.parameters, strict=True) if tensor.requires_grad}
         due = self._streaks.update(checked, dead, self._memory.checks * self._fit.options.every_n_steps, counts_for)
         self._last.update(dead)
-        if self._memory.suspects and checked.intersection(self._memory.suspects):
-            suspects, self._memory.suspects = [name for name in self._memory.suspects if name in dead], []
-            if suspects:
+        memory = self._memory
+        if revived := [
+            name for name in check.names if name in self._fit.given_up and name in checked and name not in dead
+        ]:
+            self._fit.given_up.difference_update(revived)
+            subject = text.subject(revived, list(self._setup.parameters))
+            self._fit.say_once(
+                f"the gradient of {subject} is back; if a schedule had cut it, use `ignore`", logging.INFO
+            )
+        if recorded := self._recorded_for.intersection(check.names):
+            self._recorded_for, self._waited = self._recorded_for - recorded, 0
+            memory.suspects = [name for name in memory.suspects if name not in recorded]
+            if suspects := [name for name in dead if name in recorded]:
                 self._investigate(dead, suspects)
-        elif suspects := [name for name in due if name not in self._fit.given_up and not self._fit.is_ignored(name)]:
-            self._memory.suspects = suspects
+            return
+        waiting = self._fit.given_up.union(memory.suspects)
+        suspects = [name for name in due if name not in waiting and not self._fit.is_ignored(name)]
+        if suspects and self._setup.renamed(check) is not check:
+            self._streaks.restart(dead)
+        elif suspects:
+            memory.suspects += suspects
             self._printed = {name for name in dead if self._streaks.was_live(name)}
             self._prints.update(fingerprints(self._setup.parameters, self._printed))
+
+    def wants_record(self) -> bool:
+        """Whether the step that is about to run has suspects to be recorded for."""
+        self._waited = self._waited + 1 if self._memory.suspects else 0
+        if self._waited > _LONGEST_WAIT:
+            self._streaks.back_off(self._memory.suspects)
+            self._memory.suspects = []
+        self._recorded_for = set(self._memory.suspects)
+        return bool(self._recorded_for)
+
+    @property
+    def is_compiled(self) -> bool:
+        """Compiled code is traced in a replay: run eagerly in a real step, it would round differently."""
+        return self._has_compiled_module or compat.compiled_graphs() != self._graphs_before
 
     def rescue(self, loss: Tensor) -> bool:
         """Explain a loss whose backward pass is about to fail, and save the step if the policy can.
@@ -66,8 +98,9 @@ class DeadWatch:
         """
         cases = self._cases_of_failing_loss()
         ending = self._act_alone(cases)
-        replay = self._fit.replay(self._fit.steps.window[-1], None if self._setup.sharded else {}, at_backward=True)
-        if any(case.repair for case in cases) and not ending and not isinstance(replay, str):
+        whole: Whole = None if self._setup.sharded else {}
+        replay = self._fit.replay(self._fit.steps.window[-1], whole, at_backward=True)
+        if any(case.repair and case.repair.verified for case in cases) and not ending and not isinstance(replay, str):
             self._setup.deliver(loss, replay.run().grads)
             return False
         if ending or any(case.repair for case in cases):

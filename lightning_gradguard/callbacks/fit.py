@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -43,6 +44,8 @@ class Fit:
         self.steps = Steps(setup, options.replay and not setup.opaque, options.on_nonfinite != "warn")
         #: The same on every rank, and different for each fit of a process.
         self.number = next(_FITS)
+        #: What to put back when the fit ends.
+        self.undo = ExitStack()
         self._said: set[str] = set()
         self._folder = log_folder(setup)
         self._ignored: dict[str, bool] = {}
@@ -58,7 +61,7 @@ class Fit:
         """What a replay of a sharded model needs. Every rank must call it."""
         return self.setup.gathered() if self.setup.sharded and self.options.replay and not self.setup.opaque else {}
 
-    def replay(self, batch: Batch, whole: Whole, scale: float | None = None, at_backward: bool = False) -> Replay | str:
+    def replay(self, batch: Batch, whole: Whole, scale: float | None = None, **how: bool) -> Replay | str:
         """A replay of the batch, or the reason why there can be none."""
         if self.setup.opaque:
             return f"{self.setup.opaque} keeps its own flat parameters, which cannot be traced"
@@ -66,7 +69,7 @@ class Fit:
             return NO_REPLAY
         if whole is None:
             return "the sharded model cannot be gathered here for the replay that would test it"
-        rerun = Rerun(self.setup, batch, self.setup.scale if scale is None else scale, at_backward)
+        rerun = Rerun(self.setup, batch, self.setup.scale if scale is None else scale, **how)
         return rerun.replay(self.with_repairs, whole)
 
     def with_repairs(self, *trial: Repair) -> Sequence[Interceptor]:
@@ -126,7 +129,9 @@ class Fit:
         self.setup.trainer.should_stop = True
         # `should_stop` alone waits for `min_epochs` and `min_steps`.
         loop = self.setup.trainer.fit_loop
-        loop.min_epochs, loop.epoch_loop.min_steps = 0, None
+        for owner, limit in ((loop, "min_epochs"), (loop.epoch_loop, "min_steps")):
+            self.undo.callback(setattr, owner, limit, getattr(owner, limit))
+            setattr(owner, limit, 0)
 
 
 def log_folder(setup: Setup) -> str | None:

@@ -1,6 +1,5 @@
 """The `GradGuard` callback."""
 
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from typing_extensions import override
 from lightning_gradguard import policies
 from lightning_gradguard.callbacks.base import Callback
 from lightning_gradguard.callbacks.fit import Options
+from lightning_gradguard.callbacks.identity import LastModel
 from lightning_gradguard.callbacks.memory import Memory
 from lightning_gradguard.callbacks.ranks import Mailbox
 from lightning_gradguard.callbacks.setups import Check, Setup
@@ -74,11 +74,12 @@ class GradGuard(Callback):
             )
         self._memory = Memory(Streaks(options.patience))
         self._mailbox = Mailbox()
-        self._model: weakref.ref[Any] | None = None
+        self._model = LastModel()
+        self._is_evaluating = False
         self._watch: Watch | None = None
         self._posts = False
-        #: Set by `GradientMonitor`, which is given each check instead of reading the gradients again.
-        self._on_check: Callable[[Check], None] | None = None
+        #: The monitors, which are given each check instead of reading the gradients again.
+        self._listeners: list[Callable[[Check], None]] = []
 
     @property
     def findings(self) -> Sequence[Finding]:
@@ -88,11 +89,13 @@ class GradGuard(Callback):
     @override
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # Before `load_state_dict`, so that this never wipes what a checkpoint restores.
-        if stage == "fit":
-            self._on_check = None
-            if self._model is not None and self._model() is not pl_module:
-                self._memory = Memory(Streaks(self._options.patience))
-            self._model = weakref.ref(pl_module)
+        self._listeners, self._is_evaluating = [], stage != "fit"
+        if stage == "fit" and self._model.is_replaced_by(pl_module):
+            self._memory = Memory(Streaks(self._options.patience))
+
+    @override
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._is_evaluating = False
 
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -108,7 +111,7 @@ class GradGuard(Callback):
     @override
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         if self._watch is not None:
-            self._watch.before_optimizer_step(optimizer, self._on_check)
+            self._watch.before_optimizer_step(optimizer, self._listeners)
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -133,11 +136,13 @@ class GradGuard(Callback):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._collected().load_state_dict(state_dict)
+        # Testing an earlier checkpoint must not erase what the fit found after it.
+        if not (self._is_evaluating and self._collected().checks):
+            self._collected().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         self._collected()
-        return {**vars(self), "_model": None, "_watch": None, "_on_check": None}
+        return {**vars(self), "_watch": None, "_listeners": []}
 
     def _close(self, completed: bool) -> None:
         watch, self._watch = self._watch, None

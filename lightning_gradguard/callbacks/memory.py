@@ -23,7 +23,6 @@ class Memory:
     copies: dict[str, list[str]] | None = None
     checks: int = 0
     skipped_steps: int = 0
-    skips_in_a_row: int = 0
     #: Whether a non-finite gradient has been let through to the weights.
     poisoned: bool = False
 
@@ -37,7 +36,6 @@ class Memory:
             "copies": self.copies,
             "checks": self.checks,
             "skipped_steps": self.skipped_steps,
-            "skips_in_a_row": self.skips_in_a_row,
             "poisoned": self.poisoned,
         }
 
@@ -47,8 +45,7 @@ class Memory:
         self.ledger.load_state_dict(state["repairs"])
         self.streaks.load_state_dict(state["streaks"])
         self.suspects, self.copies, self.checks = list(state["suspects"]), state["copies"], state["checks"]
-        self.skipped_steps, self.skips_in_a_row = state["skipped_steps"], state["skips_in_a_row"]
-        self.poisoned = state["poisoned"]
+        self.skipped_steps, self.poisoned = state["skipped_steps"], state["poisoned"]
 
 
 def check_version(owner: str, state: Mapping[str, Any]) -> None:

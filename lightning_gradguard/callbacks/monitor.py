@@ -63,7 +63,7 @@ class GradientMonitor(Callback):
         self._tally = Tally(setup, self._max_modules, self._history)
         self._history, self._folder = self._tally.history, log_folder(setup)
         if self._guard is not None:
-            self._guard._on_check = self._tally.add
+            self._guard._listeners.append(self._tally.add)
 
     @override
     @compat.never_compiled

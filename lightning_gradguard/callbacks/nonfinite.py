@@ -34,14 +34,15 @@ class NonFiniteWatch:
         self._fit, self._setup, self._memory, self._repairs = fit, fit.setup, fit.memory, repairs
         self._overflows = Overflows(fit)
         self._events = self._alert = 0
+        self._skips_in_a_row: dict[int, int] = {}
         self._findings: list[Finding] = []
 
     @property
     def wants_record(self) -> bool:
         return self._alert > 0 or self._overflows.wants_record
 
-    def all_finite(self) -> None:
-        self._memory.skips_in_a_row = 0
+    def all_finite(self, check: Check) -> None:
+        self._skips_in_a_row.pop(id(check.optimizer), None)
         self._alert = max(self._alert - 1, 0)
         self._overflows.all_finite()
         if self._memory.poisoned:
@@ -50,6 +51,8 @@ class NonFiniteWatch:
     def handle(self, check: Check) -> None:
         """Deal with a step that has a non-finite gradient. Every rank is here."""
         policy, spoilt = self._fit.options.on_nonfinite, list(check.with_verdict(NONFINITE))
+        if self._setup.opaque == "DeepSpeed":
+            policy = "raise" if policy in policies.ENDING else "warn"
         scale = self._overflows.scale_for_replay(spoilt)
         if scale is None:
             return
@@ -72,6 +75,8 @@ class NonFiniteWatch:
         known = len(self._memory.journal.findings)
         if cases:
             self._findings = [self._fit.publish(self._with_action(case, action)) for case in cases]
+        if is_redone:
+            self._skips_in_a_row.pop(id(check.optimizer), None)
         if is_redone or len(self._memory.journal.findings) > known:
             self._events = 0
         if policy == "warn":
@@ -80,23 +85,17 @@ class NonFiniteWatch:
             self._skip(check)
             if policy in policies.ENDING and reported:
                 self._fit.end(policy, self._findings)
+            elif (skips := self._skips_in_a_row[id(check.optimizer)]) >= self._fit.options.max_skips:
+                why = "The cause:" if reported else f"`{spoilt[0]}`, which is ignored, has NaN or inf gradients."
+                headline = f"GradGuard skipped {skips} steps in a row, which is `max_skips`. {why}"
+                self._fit.end("raise", self._findings if reported else [], headline)
 
     def _skip(self, check: Check) -> None:
-        if self._setup.opaque == "DeepSpeed":
-            return
         self._setup.drop_gradients(check)
         if self._fit.steps.buffers is not None:
             self._fit.steps.buffers.restore()
         self._memory.skipped_steps += 1
-        self._memory.skips_in_a_row += 1
-        if (
-            self._memory.skips_in_a_row >= self._fit.options.max_skips
-            and self._fit.options.on_nonfinite not in policies.ENDING
-        ):
-            headline = (
-                f"GradGuard skipped {self._memory.skips_in_a_row} steps in a row, which is `max_skips`. The cause:"
-            )
-            self._fit.end("raise", self._findings, headline)
+        self._skips_in_a_row[id(check.optimizer)] = self._skips_in_a_row.get(id(check.optimizer), 0) + 1
 
     def _with_action(self, case: Case, action: str | None) -> Case:
         outcome = _SKIPPED if action == "skip" else None
@@ -195,9 +194,11 @@ class NonFiniteWatch:
         return is_redone
 
     def _true_gradients(self, check: Check, repairs: list[Repair], whole: Whole) -> dict[str, Tensor | None] | None:
+        """New gradients for the parameters whose own are not finite; the others are right as they are."""
         totals: dict[str, Tensor | None] = {}
+        spoilt = check.with_verdict(NONFINITE)
         for batch in self._fit.steps.window:
-            replay = self._fit.replay(batch, whole)
+            replay = self._fit.replay(batch, whole, for_use=True)
             if isinstance(replay, str):
                 return None
             outcome = replay.run(lambda: self._fit.with_repairs(*repairs))
@@ -206,10 +207,11 @@ class NonFiniteWatch:
             losses = [loss * scale for loss in outcome.losses[-1:]]
             if outcome.spoilt(check.names) or not all(map(_same_loss, losses, batch.losses[-1:])):
                 return None
-            for name in set(check.names).intersection(outcome.grads):
+            for name in spoilt:
                 parts = [grad for grad in (totals.get(name), outcome.grads[name]) if grad is not None]
                 totals[name] = sum(parts[1:], parts[0]) if parts else None
-        return totals
+        # Some rank may have none for a parameter. On a single one, that means the replay does not reach it.
+        return totals if self._setup.ranks.size > 1 or all(grad is not None for grad in totals.values()) else None
 
 
 def _same_loss(replayed: Tensor, real: Tensor) -> bool:

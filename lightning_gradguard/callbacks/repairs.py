@@ -43,7 +43,7 @@ class Repairs:
             return replace(case, outcome=f"not repaired: {case.plan.refusal}")
         where = text.short_location(finding.cause)
         repair = Repair(HARD, list(finding.parameters), case.plan.layers, case.plan.sites, where)
-        if not isinstance(replay, str):
+        if not isinstance(replay, str) and replay.works():
             failure = self._failure(repair, replay)
             if failure is not None:
                 return replace(

@@ -1,6 +1,5 @@
 """Runs a kept batch through `training_step` again, with Lightning's logging and optimization disconnected."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -8,14 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_gradguard import compat
 from lightning_gradguard.callbacks.base import lightning_of
 from lightning_gradguard.callbacks.setups import Setup
 from lightning_gradguard.callbacks.steps import Batch, Tee, loss_of
-from lightning_gradguard.nested import map_tensors, named_tensors, tensors_in
+from lightning_gradguard.nested import named_tensors
 from lightning_gradguard.trace.intercept import Interceptor
 from lightning_gradguard.trace.replay import Replay, Run
 
-_SILENCED = ("log", "log_dict", "print", "clip_gradients")
+_SILENCED = ("log", "log_dict", "print")
 
 
 class _CaughtUp(BaseException):
@@ -34,6 +34,8 @@ class Rerun:
     batch: Batch
     scale: float
     at_backward: bool = False
+    #: Whether the gradients are for use, and so must pass the user's gradient hooks and `on_after_backward`.
+    for_use: bool = False
 
     def replay(self, standing: Callable[[], Sequence[Interceptor]], whole: Mapping[int, Tensor]) -> Replay:
         assert self.batch.chance is not None
@@ -59,24 +61,32 @@ class Rerun:
         for module in model.modules():
             if isinstance(module, lightning_of(trainer).LightningModule):
                 vars(module).update(dict.fromkeys(_SILENCED, _do_nothing))
+        for real, stand_in in run.copies.stand_ins() if self.for_use else ():
+            for hook in compat.gradient_hooks(real) if stand_in.requires_grad else ():
+                stand_in.register_hook(hook)
         args = [_fresh(arg, run) for arg in self.batch.args]
         with ExitStack() as stack, suppress(_CaughtUp):
             self._disconnect(run, stack)
             with trainer.precision_plugin.train_step_context():
                 loss = loss_of(run.forward(lambda: model.training_step(*args)))
             if model.automatic_optimization and loss is not None:
-                run.backward(loss, self.scale / trainer.accumulate_grad_batches)
+                self._backward(run, loss, self.scale / trainer.accumulate_grad_batches)
+
+    def _backward(self, run: Run, loss: Tensor, scale: float, *args: Any, **kwargs: Any) -> None:
+        run.backward(loss, scale, *args, **kwargs)
+        if self.for_use:
+            self.setup.model.on_after_backward()
 
     def _disconnect(self, run: Run, stack: ExitStack) -> None:
         trainer, strategy = self.setup.trainer, self.setup.trainer.strategy
-        optimizers = run.copies.of(list(strategy.optimizers))
+        optimizers = [run.copies.of(optimizer) for optimizer in strategy.optimizers]
         for config in strategy.lr_scheduler_configs:
             run.copies.of(config.scheduler)
         dummy = lightning_of(trainer).loggers.logger.DummyLogger()
         for owner, name, stand_in in (
             (strategy, "_optimizers", optimizers),
             (strategy, "_lightning_optimizers", optimizers),
-            (trainer, "_loggers", [dummy for _ in trainer.loggers]),
+            (trainer, "_loggers", [_MutedLogger(logger, dummy) for logger in trainer.loggers]),
             (trainer, "should_stop", trainer.should_stop),
         ):
             stack.callback(setattr, owner, name, getattr(owner, name))
@@ -89,11 +99,11 @@ class Rerun:
             is_last = self.at_backward and not left.losses
             if is_last:
                 self.setup.model.zero_grad()
-            run.backward(loss, self.scale, *args, **kwargs)
+            self._backward(run, loss, self.scale, *args, **kwargs)
             if is_last:
                 raise _CaughtUp
 
-        def step(optimizer: Any) -> None:
+        def step() -> None:
             left.steps -= 1
             if not left.steps and not self.at_backward:
                 raise _CaughtUp
@@ -114,14 +124,21 @@ class _Taken(Iterator[Any]):
         return getattr(self._tee, name)
 
 
+class _MutedLogger:
+    """Answers questions as the real logger does, and writes nothing."""
+
+    def __init__(self, real: Any, dummy: Any) -> None:
+        self._real, self.experiment = real, dummy.experiment
+
+    def __getattr__(self, name: str) -> Any:
+        answer = getattr(self._real, name)
+        return _do_nothing if callable(answer) else answer
+
+
 def _fresh(arg: Any, run: Run) -> Any:
     if isinstance(arg, Tee):
         return _Taken(arg, run)
-    if tensors_in(arg):
-        arg = map_tensors(arg, lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad))
-    else:
-        with suppress(Exception):
-            arg = copy.deepcopy(arg)
+    arg = run.copies.of(arg, any_class=True)
     run.label(named_tensors(arg, "batch"))
     return arg
 

@@ -1,8 +1,9 @@
 """What differs by precision and strategy: where the gradients are, and what may be done to them."""
 
 import importlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from operator import is_
 from typing import Any
 
 import torch
@@ -48,7 +49,8 @@ class Setup:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self.scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
         self.parameters: dict[str, Tensor] = {}
-        self._held: dict[int, tuple[list[int], list[str], list[Tensor]]] = {}
+        self._held: dict[int, tuple[list[Tensor], list[str], list[Tensor]]] = {}
+        self._shadows: dict[str, Callable[[], None]] = {}
         self._name_parameters()
 
     def _name_parameters(self) -> None:
@@ -58,18 +60,18 @@ class Setup:
 
     def held_by(self, optimizer: Optimizer) -> tuple[list[str], list[Tensor]]:
         """The names and the parameters of an optimizer, which may be given more while it runs."""
-        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        members = [tensor for group in optimizer.param_groups for tensor in group["params"]]
         held = self._held.get(id(optimizer))
-        if held is None or held[0] != sizes:
+        if held is None or len(held[0]) != len(members) or not all(map(is_, held[0], members)):
             self._name_parameters()
-            own = {id(tensor): tensor for group in optimizer.param_groups for tensor in group["params"]}
+            own = {id(tensor): tensor for tensor in members}
             named = {name: tensor for name, tensor in self.parameters.items() if own.pop(id(tensor), None) is not None}
             named |= {f"<optimizer parameter {index}>": tensor for index, tensor in enumerate(own.values())}
             if self.opaque == "DeepSpeed":
                 named = dict(self.parameters)
             # FSDP1 leaves an empty slice for what another rank holds, and every rank must vote on the same list.
             named = {name: tensor for name, tensor in named.items() if self.opaque or _has_elements(tensor)}
-            held = self._held[id(optimizer)] = (sizes, list(named), list(named.values()))
+            held = self._held[id(optimizer)] = (members, list(named), list(named.values()))
         return held[1], held[2]
 
     def check(self, optimizer: Optimizer, vote: bool = True) -> Check | None:
@@ -85,6 +87,18 @@ class Setup:
             verdicts = self.ranks.highest(reading.verdicts)
             reading = Reading(verdicts, reading.norms, verdicts.count(LIVE) == len(verdicts))
         return Check(optimizer, names, parameters, reading)
+
+    def renamed(self, check: Check) -> Check:
+        """The check under the parameters' names of now, which pruning and parametrizations change mid-run."""
+        before = list(self.parameters)
+        self._name_parameters()
+        if list(self.parameters) == before:
+            return check
+        self._held.clear()
+        names = {id(tensor): name for name, tensor in self.parameters.items()}
+        return replace(
+            check, names=[names.get(id(p), old) for p, old in zip(check.parameters, check.names, strict=True)]
+        )
 
     def untrained(self) -> set[str]:
         """The parameters that are frozen or in no optimizer."""
@@ -120,20 +134,40 @@ class Setup:
         """Make the coming optimizer step do nothing. Zeros would still move the weights and the momentum."""
         if self.scaler is not None and not compat.was_unscaled(self.scaler, check.optimizer):
             self.scaler.unscale_(check.optimizer)
-        for parameter in check.parameters:
-            parameter.grad = None
-        model = self.model
-        if self.is_automatic and "configure_gradient_clipping" not in vars(model):
+
+        def drop_after(hook: Callable[..., None], *args: Any) -> None:
+            hook(*args)
+            for parameter in check.parameters:
+                parameter.grad = None
+
+        # The module's hook is the last to run, and like the other callbacks' it may expect gradients to be there.
+        self._once("on_before_optimizer_step", drop_after)
+        if self.is_automatic:
             # Clipping by value raises when no parameter has a gradient.
-            model.configure_gradient_clipping = _ClipNothingOnce(model)
+            self._once("configure_gradient_clipping", lambda *args, **kwargs: None)
+
+    def _once(self, name: str, instead: Callable[..., None]) -> None:
+        """Have the next call of a hook of the model go to `instead`, which is given the hook first."""
+        hook, own, attributes = getattr(self.model, name), vars(self.model).get(name), vars(self.model)
+
+        def restore() -> None:
+            if attributes.get(name) is call:
+                del attributes[name]
+                attributes.update({} if own is None else {name: own})
+
+        def call(*args: Any, **kwargs: Any) -> None:
+            restore()
+            instead(hook, *args, **kwargs)
+
+        attributes[name], self._shadows[name] = call, restore
 
     def set_gradients(self, check: Check, grads: Mapping[str, Tensor | None]) -> None:
         """Replace the gradients by this rank's `grads`, computed at the scaler's scale. Every rank must call it."""
         factor = self.scale_left_in(check.optimizer) / self.scale / self.ranks.size
         for name, parameter in zip(check.names, check.parameters, strict=True):
-            grad = grads.get(name)
             if parameter.grad is None or name not in grads:
                 continue
+            grad = grads[name]
             grad = self.ranks.total(_zeros_like(parameter) if grad is None else grad) * factor
             if compat.is_sharded(parameter):
                 shard: Any = parameter
@@ -171,16 +205,8 @@ class Setup:
             self.ddp.reducer.prepare_for_backward([loss])
 
     def clean_up(self) -> None:
-        if isinstance(vars(self.model).get("configure_gradient_clipping"), _ClipNothingOnce):
-            del self.model.configure_gradient_clipping
-
-
-class _ClipNothingOnce:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        del self._model.configure_gradient_clipping
+        for restore in self._shadows.values():
+            restore()
 
 
 class _Delivery(torch.autograd.Function):

@@ -110,6 +110,10 @@ class Steps:
             self.note_loss(loss)
         return output
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the Trainer gets the plain method.
+        return getattr, (self._strategy, "training_step")
+
     def note_loss(self, loss: Tensor) -> None:
         batch = self.window[-1]
         batch.losses.append(loss if batch.recorder is None else batch.recorder.at_loss(loss))

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from typing_extensions import override
 
 from lightning_gradguard import compat, policies
 from lightning_gradguard.callbacks.base import Callback
+from lightning_gradguard.callbacks.identity import LastModel
 from lightning_gradguard.callbacks.memory import STATE_VERSION, check_version
 from lightning_gradguard.nn import Discretizer
 from lightning_gradguard.repair.quantizers import Switch, switch_of
@@ -43,7 +45,7 @@ class DiscretizationWarmup(Callback):
         self._switches: list[Switch] = []
         self._turned_off: list[Switch] = []
         self._is_over = False
-        self._model: int | None = None
+        self._model = LastModel()
 
     @property
     @override
@@ -52,8 +54,8 @@ class DiscretizationWarmup(Callback):
 
     @override
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
-            self._is_over, self._model = self._is_over and self._model in (None, id(pl_module)), id(pl_module)
+        if stage == "fit" and self._model.is_replaced_by(pl_module):
+            self._is_over = False
 
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -109,15 +111,16 @@ class DiscretizationWarmup(Callback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "is_over": self._is_over}
+        return {"version": STATE_VERSION, "is_over": self._is_over, "until": asdict(self._until)}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version("DiscretizationWarmup", state_dict)
-        self._is_over = state_dict["is_over"]
+        # With another end, the Trainer's position decides anew.
+        self._is_over = state_dict["is_over"] and state_dict["until"] == asdict(self._until)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_layers": [], "_switches": [], "_turned_off": [], "_model": None}
+        return {**vars(self), "_layers": [], "_switches": [], "_turned_off": []}
 
     def _set_layers(self, mode: str) -> None:
         for layer in self._layers:

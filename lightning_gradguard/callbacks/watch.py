@@ -1,11 +1,12 @@
 """The guard's work during one fit, hook by hook."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from lightning_gradguard import compat, policies
+from lightning_gradguard.callbacks.base import lightning_of
 from lightning_gradguard.callbacks.dead import DeadWatch
 from lightning_gradguard.callbacks.fit import Fit, Options
 from lightning_gradguard.callbacks.memory import Memory
@@ -23,7 +24,7 @@ _OPAQUE = {
     "FSDP1": "FSDP1 flattens the parameters, so gradients are checked and bad steps can be skipped, "
     "but nothing is traced or repaired; FSDP2 (`ModelParallelStrategy`) supports all of it",
     "DeepSpeed": "DeepSpeed runs the backward pass and the optimizer itself, so gradients are checked, "
-    "but nothing is traced, repaired or skipped",
+    "but nothing is traced, repaired or skipped, and on a NaN 'stop' raises",
 }
 
 
@@ -62,7 +63,11 @@ class Watch:
         """Bring the repairs up to date, and give a recorder if this step is to be recorded."""
         self._repairs.before_batch()
         is_first, self._is_first_step = self._is_first_step, False
-        if not (is_first or self._memory.suspects or self._nonfinite.wants_record) or self._setup.opaque:
+        if not (is_first or self._memory.suspects or self._nonfinite.wants_record):
+            return None
+        is_accumulating = self._setup.is_automatic and self._setup.trainer.fit_loop._should_accumulate()
+        has_suspects = not is_accumulating and self._dead.wants_record()
+        if self._setup.opaque:
             return None
         # A crash in the first step leaves no next one to record, which matters when it cannot be replayed either.
         if is_first and (not self._options.replay or self._setup.sharded) and not self._dead.is_compiled:
@@ -71,8 +76,7 @@ class Watch:
             return None
         if self._nonfinite.wants_record:
             return Recorder(self._setup.model, nonfinite=True)
-        is_accumulating = self._setup.is_automatic and self._setup.trainer.fit_loop._should_accumulate()
-        return Recorder(self._setup.model) if self._memory.suspects and not is_accumulating else None
+        return Recorder(self._setup.model) if has_suspects else None
 
     def before_backward(self, loss: Tensor) -> None:
         if not self._steps.window:
@@ -80,10 +84,15 @@ class Watch:
         if not self._setup.is_automatic:
             self._steps.note_loss(loss)
         is_first, self._is_first_backward = self._is_first_backward, False
-        if not loss.requires_grad or (is_first and cannot_backward(loss)):
+        if (not loss.requires_grad or (is_first and cannot_backward(loss))) and not self._has_own_backward():
             self._drop_step |= self._dead.rescue(loss)
 
-    def before_optimizer_step(self, optimizer: Optimizer, on_check: Callable[[Check], None] | None) -> None:
+    def _has_own_backward(self) -> bool:
+        """A module that overrides `backward` may do without a gradient of the loss."""
+        inherited = lightning_of(self._setup.trainer).LightningModule.backward
+        return getattr(self._setup.model.backward, "__func__", None) is not inherited
+
+    def before_optimizer_step(self, optimizer: Optimizer, listeners: Sequence[Callable[[Check], None]]) -> None:
         if not self._steps.window:
             return
         self._steps.note_optimizer_step()
@@ -92,10 +101,12 @@ class Watch:
             if check is None or not self._dead.explain_stall(check):
                 return
         is_due = self._options.every_n_steps == 1 or self._is_due(optimizer)
-        check = self._setup.check(optimizer) if is_due or on_check else None
-        if check is not None and on_check is not None:
-            on_check(check)
-        if check is None or not is_due:
+        check = self._setup.check(optimizer) if is_due or listeners else None
+        if check is None:
+            return
+        for listener in listeners:
+            listener(check)
+        if not is_due:
             return
         self._memory.checks += 1
         if check.reading.all_live and self._calm.get(id(optimizer)) is check.names and not self._drop_step:
@@ -104,9 +115,9 @@ class Watch:
             self._drop_step = False
             self._setup.drop_gradients(check)
         elif not check.reading.all_live and NONFINITE in check.reading.verdicts:
-            self._nonfinite.handle(check)
+            self._nonfinite.handle(self._setup.renamed(check))
         else:
-            self._nonfinite.all_finite()
+            self._nonfinite.all_finite(check)
             self._count(check)
         is_waiting = (
             self._memory.streaks or self._memory.suspects or self._repairs.on_trial or self._nonfinite.wants_record
@@ -135,11 +146,13 @@ class Watch:
 
     def explain_crash(self, error: BaseException) -> None:
         """A backward pass that met something without a derivative, which could not be seen coming."""
-        if lacks_derivative(error) and self._steps.window and not self._memory.journal.findings:
+        is_explained = any(f.severity == "warning" and f.action is None for f in self._memory.journal.findings)
+        if lacks_derivative(error) and self._steps.window and not is_explained:
             self._dead.explain_crash()
 
     def close(self, completed: bool) -> None:
         self._steps.uninstall()
+        self.fit.undo.close()
         self._setup.clean_up()
         self._repairs.close()
         if completed:

@@ -11,9 +11,11 @@ from lightning_gradguard.trace import ops
 from lightning_gradguard.trace.cuts import Cut
 from lightning_gradguard.trace.dead import Dead
 from lightning_gradguard.trace.graph import Call, Record, Value
+from lightning_gradguard.trace.paths import hops
 
 _REPAIRABLE = ("hard_where", "discretization", "index_rebuild")
 _CHOOSING = ("argmax", "argmin", "max", "min", "topk", "sort", "argsort", "multinomial")
+_UNPACKING = ("remainder", "fmod", "rshift", "bitwise_right_shift", "logical_and")
 # A fill this large stands for minus infinity, and no blend with it means anything.
 _HUGE_FILL = 1e4
 
@@ -39,6 +41,8 @@ def plan_repair(dead: Dead, record: Record, modules: Mapping[str, nn.Module]) ->
         else:
             inline.append(cut)
     calls = _with_companions(inline, record, dead.parameters) if inline else []
+    if any(call.op in _UNPACKING and call.outputs[0].sort == "int" for call in calls):
+        return Plan(refusal="the digits of one integer are taken apart, and no surrogate can tell their slopes apart")
     return Plan(list(layers), list(dict.fromkeys(call.site for call in calls if not call.implicit)))
 
 
@@ -57,6 +61,8 @@ def _refusal(cut: Cut) -> str | None:
     calls = cut.calls
     if cut.cause.kind == "detached" or any(call.op in ops.DETACHING - {"tensor"} for call in calls):
         return "the value is detached, which is often meant, so the guard never undoes it"
+    if any(hop.is_target for hop in hops(cut.hops[0])):
+        return "the value reaches the loss only as the target of another prediction, where no gradient is usually meant"
     if cut.cause.kind not in _REPAIRABLE:
         return f"a surrogate gradient is no cure for {cut.cause.kind}"
     if any(not call.grad_enabled and not call.place.in_distribution for call in calls):

@@ -159,6 +159,7 @@ def _generic(call: Operands, hard: Tensor) -> Twin:
             return replace(carry, rows=rows)
         if call.op == "add":
             return replace(carry, rows=carry.rows.expand(hard.shape))
+    call = replace(call, kwargs={name: arg for name, arg in call.kwargs.items() if name != "dtype"})
     twin: Tensor = call.again(lambda x: call.other(x) if call.carries.get(x) is None else call.smooth(x))
     return twin
 

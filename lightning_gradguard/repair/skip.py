@@ -39,10 +39,10 @@ class BufferBackup:
         for copy, (table, name, buffer) in zip(self._copies, self._places, strict=True):
             table[name] = buffer
             # Through `.data`, since a new version would break a backward pass that is still to come.
-            if buffer.shape == copy.shape:
-                buffer.data.copy_(copy)
-            else:
+            if buffer.shape != copy.shape:
                 buffer.data = copy.clone()
+            elif not torch.equal(buffer, copy):  # an expanded buffer cannot be written to, and so has not changed
+                buffer.data.copy_(copy)
 
 
 def _plain(buffer: Tensor | None) -> bool:

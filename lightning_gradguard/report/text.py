@@ -23,7 +23,7 @@ def warning(
         if lasted > 1
         else f"{has} {_SYMPTOMS[finding.symptom]}"
     )
-    lines = [f"GradGuard: {_subject(finding.parameters, everyone)} {state}" + (f" ({position})" if position else "")]
+    lines = [f"GradGuard: {subject(finding.parameters, everyone)} {state}" + (f" ({position})" if position else "")]
     if finding.cause is None:
         lines.append(f"unexplained: {proof}")
     else:
@@ -33,7 +33,7 @@ def warning(
 
 
 def note(finding: Finding, reason: str, everyone: Sequence[str]) -> str:
-    return printable(f"{_subject(finding.parameters, everyone)}: {reason}")
+    return printable(f"{subject(finding.parameters, everyone)}: {reason}")
 
 
 def summary(notes: Iterable[str]) -> str:
@@ -78,7 +78,7 @@ def _location(cause: Cause) -> list[str]:
     return lines
 
 
-def _subject(names: Sequence[str], everyone: Sequence[str]) -> str:
+def subject(names: Sequence[str], everyone: Sequence[str]) -> str:
     if len(names) == 1:
         return f"`{names[0]}`"
     owners = _owners(names, everyone)

@@ -11,6 +11,7 @@ from lightning_gradguard.trace import ops
 from lightning_gradguard.trace.graph import Call, Edge, Record, Value, counted
 
 _DATA = 1
+_CONTESTS = ("min", "max", "minimum", "maximum")
 _HALF = (torch.float16,)
 _SMALLEST_FLOAT32 = 1e-35
 
@@ -114,6 +115,10 @@ class Judge:
             return Block(Effect.WITNESS, evidence, "underflow")
         if call.op in ops.FLAT or (call.op == "layer_norm" and _is_constant(result)):
             return self._flat(call, edge, result, "saturation")
+        labels = [other.value.size for other in call.inputs if other.value.sort == "int"]
+        if call.op == "cross_entropy" and labels == [edge.value.size]:
+            evidence = f"`cross_entropy` got one logit for each of {labels[0]} labels, whose softmax is always 1"
+            return Block(Effect.WITNESS, evidence, "saturation")
         if call.op in ops.JOINING | ops.REARRANGING:
             return Block(Effect.CLOSED, "the loss does not use this part of the result")
         return Block(Effect.IDLE, f"no share in the result of `{call.op}` on this batch")
@@ -150,7 +155,9 @@ class Judge:
     def _flat(self, call: Call, edge: Edge, result: Value, kind: Kind) -> Block:
         rivals = [self.sources(other.value) for other in call.inputs if other is not edge]
         is_reduction = call.op in ("max", "min") and not rivals
-        if is_reduction or any(rival & ~_DATA & ~self._frozen & ~self.stuck for rival in rivals):
+        # A rival that is still learning, or another function of the same parameters, as in PPO's clipped objective.
+        movable = ~_DATA & ~self._frozen & (~self.stuck | self.sources(edge.value) * (call.op in _CONTESTS))
+        if is_reduction or any(rival & movable for rival in rivals):
             return Block(Effect.IDLE, f"`{call.op}` prefers other values on this batch")
         if self._is_satisfied(edge, result):
             return Block(Effect.CLOSED, f"held at the bound of `{call.op}`, where the loss pushes")
@@ -169,7 +176,8 @@ class Judge:
         level, (low, high) = result.range.bounds[0], edge.value.range.bounds
         outward = (high <= level and push_low >= 0) or (low >= level and push_high <= 0)
         is_bound = result.call is not None and result.call.op.startswith(("clamp", "min", "max"))
-        return outward and is_bound and not self.sources(edge.value) & self.stuck & self._never_live
+        own = self.sources(edge.value) & ~_DATA & ~self._frozen
+        return outward and is_bound and bool(own & ~(self.stuck & self._never_live))
 
     def _is_loss_term(self, value: Value) -> bool:
         pending, seen = [value], {value}

@@ -123,9 +123,9 @@ def cannot_backward(loss: Tensor) -> bool:
 
 
 def lacks_derivative(error: BaseException) -> bool:
-    """Whether a backward pass failed on an operation or a reentrant checkpoint that has no gradient to give."""
+    """Whether a backward pass failed on an operation, a reentrant checkpoint or a loss that has no gradient to give."""
     return isinstance(error, RuntimeError) and any(
-        sign in str(error) for sign in ("derivative for", "none of output has")
+        sign in str(error) for sign in ("derivative for", "none of output has", "does not require grad")
     )
 
 

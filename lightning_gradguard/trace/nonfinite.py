@@ -91,7 +91,7 @@ def _cause(maker: Call, spoilt: list[Edge], users: _Users, record: Record) -> tu
         )
         return blamed.place.cause("masked_nonfinite", blamed.op, evidence), [maker]
     if origin is None:
-        inputs = " and ".join(str(edge.value.range) for edge in spoilt[:2])
+        inputs = " and ".join(str(edge.value.range) for edge in maker.inputs[:2])
         evidence = f"`{maker.op}` is finite on inputs {inputs}, but its slope is not: it sent back {count} NaN or inf"
         return maker.place.cause("singular_derivative", maker.op, evidence), [maker]
     return _forward_cause(origin, users, maker)

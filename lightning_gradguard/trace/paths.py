@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lightning_gradguard.trace import ops
 from lightning_gradguard.trace.blocks import Block, Effect, Judge
 from lightning_gradguard.trace.graph import Call, Edge, Record, Value
 
-# Between paths with equally many blocks, the likelier mistake wins. A detach is last since it is so often meant.
+# Between paths with equally many blocks, the likelier mistake wins. A detach is often meant.
 _RANK = {
     "custom_backward": 1,
     "hard_where": 2,
@@ -19,7 +18,8 @@ _RANK = {
     "detached": 6,
     "index_rebuild": 7,
 }
-_DETACHED_TARGET = 16
+# So is a cut in front of the target of a loss.
+_AS_TARGET = 16
 
 
 class Hop(NamedTuple):
@@ -30,6 +30,12 @@ class Hop(NamedTuple):
     result: Value
     block: Block | None
     rest: "Hop | None"
+
+    @property
+    def is_target(self) -> bool:
+        """Whether the value is what a loss function trains another prediction towards."""
+        is_loss = self.call.op.endswith(("_loss", "cross_entropy", "_with_logits", "kl_div"))
+        return is_loss and self.edge.slot in (1, "target") and self.call.inputs[0].value.live
 
 
 @dataclass(slots=True)
@@ -79,15 +85,10 @@ def _extend(routes: Routes, after: Routes, hop: Hop) -> None:
         routes.open, routes.open_at = True, routes.open_at or after.open_at
     if after.cost is None:
         return
-    cost = after.cost if block is None else (after.cost[0] + 1, after.cost[1] + _rank(hop, block))
+    blocks, rank = after.cost
+    if block is not None:
+        # Of two blocks of one kind, the one that was measured has more to say.
+        blocks, rank = blocks + 1, rank + 2 * _RANK[block.kind] - bool(block.evidence)
+    cost = blocks, rank + _AS_TARGET * hop.is_target
     if routes.cost is None or cost <= routes.cost:
         routes.cost, routes.first = cost, hop
-
-
-def _rank(hop: Hop, block: Block) -> int:
-    if block.kind == "detached" and hop.rest is not None:
-        user = hop.rest.call.op
-        if user.endswith(("_loss", "_entropy", "_logits", "_div", "_similarity")) and user not in ops.PRODUCTS:
-            return _DETACHED_TARGET
-    # Of two blocks of one kind, the one that was measured has more to say.
-    return 2 * _RANK[block.kind] - bool(block.evidence)

@@ -1,5 +1,6 @@
 """Where a call was made: its module, its stack, and the user's own line in it."""
 
+import inspect
 import os
 import sys
 import sysconfig
@@ -66,6 +67,11 @@ class Place:
             if line is not None:
                 return Place(self.module, (*self.spots[:depth], self.spots[depth]._replace(line=line)), self.owned)
         return self
+
+    def outside(self, function: Callable[..., Any]) -> "Place":
+        """The place from which `function` was called, if it is on this stack."""
+        depth = next((i for i, spot in enumerate(self.spots) if spot.code is inspect.unwrap(function).__code__), None)
+        return self if depth is None else Place(self.module, self.spots[:depth], self.owned)
 
     def cause(self, kind: Kind, op: str, evidence: str) -> Cause:
         file, line = self.user_line or (None, None)

@@ -16,7 +16,7 @@ from lightning_gradguard.trace import ops
 from lightning_gradguard.trace.graph import Call, Edge, Record, Sort, Value
 from lightning_gradguard.trace.intercept import Interceptor, Region, Routed
 from lightning_gradguard.trace.nodes import CAPTURED, Joiner, summary
-from lightning_gradguard.trace.places import is_sharding_call
+from lightning_gradguard.trace.places import Place, is_sharding_call
 
 MAX_CALLS = 1_000_000
 _Argument = tuple[ops.Slot, Tensor]
@@ -218,6 +218,9 @@ class Recorder(Interceptor):
     def _value_of(self, tensor: Tensor) -> Value:
         value = self._bound_value(tensor)
         memory = self._memory.get(compat.memory_owner(tensor))
+        function = compat.function_of(tensor.grad_fn)
+        if function is not None and self._joiner.marked(tensor) is None and not (value and value.tracked):
+            return self._after_unseen_apply(tensor, function, value)
         if value is not None and (memory is None or memory.edits == self._bound[id(tensor)][2]):
             return value
         if value is not None:
@@ -235,6 +238,14 @@ class Recorder(Interceptor):
             self.record.parameters.setdefault(name, []).append(value)
         return self._bind(tensor, value)
 
+    def _after_unseen_apply(self, tensor: Tensor, function: type, inner: Value | None) -> Value:
+        """From torch 2.14 on, an `apply` that was bound to a name earlier shows only in its body and its node."""
+        place = inner.call.place.outside(getattr(function, "forward")) if inner and inner.call else None  # noqa: B009
+        value = self._infer(function.__name__, tensor, [], place)
+        assert value.call is not None
+        value.inner, value.call.function = inner, function
+        return value
+
     def _after_edit(self, tensor: Tensor, old: Value, written: Value) -> Value:
         """The new value of a tensor whose memory was edited through another tensor."""
         if id(tensor) in self._parameters:
@@ -243,10 +254,11 @@ class Recorder(Interceptor):
         if base is not None:
             return self._infer("view", tensor, [Edge(0, self._value_of(base))])
         edges = [Edge(0, old, linked=tensor.requires_grad), Edge(1, written)]
-        return self._infer(written.call.op if written.call else "copy", tensor, edges, written.call)
+        op, place = (written.call.op, written.call.place) if written.call else ("copy", None)
+        return self._infer(op, tensor, edges, place)
 
-    def _infer(self, op: str, tensor: Tensor, inputs: list[Edge], like: Call | None = None) -> Value:
-        call = Call(op, like.place if like else self.locator.here(), inputs, implicit=True)
+    def _infer(self, op: str, tensor: Tensor, inputs: list[Edge], place: Place | None = None) -> Value:
+        call = Call(op, place or self.locator.here(), inputs, implicit=True)
         call.outputs.append(self._new_value(tensor, call))
         self._bind(tensor, call.outputs[0])
         self._joiner.join(call, [tensor])

@@ -94,7 +94,15 @@ class Replay:
             run = Run(copies, (change or self.standing)())
             with self.chance.rewound():
                 self.step(run)
-        return Outcome({name: tensor.grad for name, tensor in parameters.items()}, run.losses)
+            return Outcome({name: tensor.grad for name, tensor in parameters.items()}, run.losses)
+
+    def works(self) -> bool:
+        """Whether the step can be replayed at all."""
+        try:
+            self.run()
+        except Exception:
+            return False
+        return True
 
     def under(self, make: Callable[[nn.Module], Interceptor]) -> Outcome:
         """Run it with one more interceptor."""

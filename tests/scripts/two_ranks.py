@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.utils.data import DataLoader, Sampler
 from training import Net, data, fit, healthy, leaky_root, rounded, safe_root, thresholded
@@ -72,7 +72,23 @@ class Interleaved(Sampler):
         return iter(range(dist.get_rank(), 64, 2))
 
 
+class DeepSpeedOnCpu(DeepSpeedStrategy):
+    """Lightning refuses DeepSpeed without CUDA, though DeepSpeed itself runs on the CPU."""
+
+    root_device = torch.device("cpu", 0)
+
+    def setup_environment(self):
+        DDPStrategy.setup_environment(self)
+
+    def setup_distributed(self):
+        DDPStrategy.setup_distributed(self)
+
+
 def strategy_named(name):
+    if name.startswith("deepspeed"):
+        return DeepSpeedOnCpu(
+            stage=int(name[-1]), overlap_comm=False, allgather_bucket_size=1000, reduce_bucket_size=1000
+        )
     if name == "fsdp2":
         return ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
     return FlatOnCpu() if name == "fsdp1" else name
@@ -101,6 +117,7 @@ SCENARIOS = {
 
 
 def whole(tensor):
+    tensor = getattr(tensor, "ds_tensor", tensor).detach()
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).flatten().tolist()
 
 
@@ -123,7 +140,7 @@ def run(name, strategy, folder, messages):
     findings = [
         {"kind": f.cause and f.cause.kind, **{k: v for k, v in vars(f).items() if k != "cause"}} for f in guard.findings
     ]
-    weights = {name: whole(tensor.detach()) for name, tensor in model.named_parameters()}
+    weights = {name: whole(tensor) for name, tensor in model.named_parameters()}
     return {
         "findings": findings,
         "weights": weights,
@@ -158,9 +175,10 @@ def main(strategy, folder):
     handler = logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())
     logging.getLogger("lightning_gradguard").addHandler(handler)
-    names = ["straight_through", "skip", "nan"] if strategy == "ddp_spawn" else SCENARIOS
+    some = {"ddp_spawn": ["straight_through", "skip", "nan"], "deepspeed": ["bare", "healthy", "dead", "skip", "raise"]}
+    names = some.get(strategy.rstrip("23"), SCENARIOS)
     results = {name: run(name, strategy, folder, messages) for name in names}
-    if strategy != "ddp_spawn":
+    if names is SCENARIOS:
         results |= {"collectives": collectives_per_step(strategy), "shares": shares_over_ranks()}
     Path(folder, f"rank{os.environ.get('LOCAL_RANK', 0)}.json").write_text(json.dumps(results))
     if dist.is_initialized():
