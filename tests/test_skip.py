@@ -115,6 +115,13 @@ def test_the_redone_step_is_accumulated_and_clipped_like_any_other(base, options
     torch.testing.assert_close(repaired.state_dict(), fixed.state_dict())
 
 
+def test_without_replay_safe_backward_loses_only_the_step_that_it_traced():
+    guard, states = GradGuard(on_nonfinite="safe_backward", replay=False), Each(state_of)
+    fit(Net(leaky_root), guard, states, loader=data(zero_in=[0, 1]))
+    assert "could not be redone, so it was skipped" in guard.findings[0].message
+    assert [torch.equal(state[0]["first.bias"], Net().first.bias) for state in states.seen[:2]] == [True, False]
+
+
 def test_safe_backward_does_not_hide_a_nan_that_the_loss_uses():
     model = Net(lambda h, x: torch.where(used(x), x.div(used(x)) @ h[:4].nan_to_num(), 0.0))
     guard, states = GradGuard(on_nonfinite="safe_backward"), Each(state_of)

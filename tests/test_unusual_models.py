@@ -264,6 +264,15 @@ class Clipping(Net):
         self.optimizers().step()
 
 
+class Accumulating(Clipping):
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        if batch_idx % 2:
+            self.clip_gradients(self.optimizers(), 0.01, "norm")
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
 class Masking(Net):
     def __init__(self, *args):
         super().__init__(*args)
@@ -273,7 +282,7 @@ class Masking(Net):
         self.first.weight.grad[0] = 0
 
 
-@pytest.mark.parametrize("base", [Clipping, Masking])
+@pytest.mark.parametrize("base", [Clipping, Accumulating, Masking])
 def test_a_redone_step_passes_the_users_own_gradient_edits(base):
     repaired, fixed = base(leaky_root, SGD), base(safe_root, SGD)
     fit(repaired, GradGuard(on_nonfinite="safe_backward"), loader=data(zero_in=[2]))

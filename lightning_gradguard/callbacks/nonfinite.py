@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_gradguard import policies
 from lightning_gradguard.callbacks.fit import Fit, Whole
 from lightning_gradguard.callbacks.overflow import Overflows
+from lightning_gradguard.callbacks.redo import true_gradients
 from lightning_gradguard.callbacks.repairs import Repairs
 from lightning_gradguard.callbacks.setups import Check
 from lightning_gradguard.callbacks.steps import Batch, Tee
@@ -68,13 +69,13 @@ class NonFiniteWatch:
             if not cases:
                 return
 
-        is_redone = policy == SAFE and self._redone(check, cases, whole)
+        is_redone = policy == SAFE and self._made_safe(check, cases, whole)
         if policy == SAFE and not is_redone and isinstance(check.optimizer, torch.optim.LBFGS):
             policy = "raise"
-        action = SAFE if is_redone else None if policy == "warn" else policy if policy in policies.ENDING else "skip"
+        action = None if policy == "warn" else policy if policy in policies.ENDING else "skip"
         known = len(self._memory.journal.findings)
         if cases:
-            self._findings = [self._fit.publish(self._with_action(case, action)) for case in cases]
+            self._findings = [self._fit.publish(self._with_action(case, action, is_redone)) for case in cases]
         if is_redone:
             self._skips_in_a_row.pop(id(check.optimizer), None)
         if is_redone or len(self._memory.journal.findings) > known:
@@ -97,10 +98,11 @@ class NonFiniteWatch:
         self._memory.skipped_steps += 1
         self._skips_in_a_row[id(check.optimizer)] = self._skips_in_a_row.get(id(check.optimizer), 0) + 1
 
-    def _with_action(self, case: Case, action: str | None) -> Case:
+    def _with_action(self, case: Case, action: str | None, is_redone: bool) -> Case:
         outcome = _SKIPPED if action == "skip" else None
-        if action == SAFE:
-            outcome = "repaired: unused elements now add exactly zero to the gradient here, and this step was redone"
+        if case.repair is not None and action == "skip":
+            action, fate = SAFE, "was redone" if is_redone else "could not be redone, so it was skipped"
+            outcome = f"repaired: unused elements now add exactly zero to the gradient here, and this step {fate}"
         return replace(case, finding=replace(case.finding, action=action), outcome=outcome)
 
     def _cases(self, check: Check, names: list[str], whole: Whole, scale: float) -> list[Case]:
@@ -168,52 +170,24 @@ class NonFiniteWatch:
         case = self._unexplained(names, "a replay of the step did not reproduce it")
         return [replace(case, finding=replace(case.finding, rank=0))]
 
-    def _redone(self, check: Check, cases: list[Case], whole: Whole) -> bool:
-        """Compute the step's gradients again with a safe backward pass at the leaking sites, if that cures them."""
-        if not cases or not all(case.plan.sites for case in cases) or not self._fit.steps.window_is_whole:
+    def _made_safe(self, check: Check, cases: list[Case], whole: Whole) -> bool:
+        """Give the cases their repairs if those cure the step, and say whether the step itself was saved."""
+        if not cases or not all(case.plan.sites for case in cases):
             return False
-        for case in cases:
-            assert case.finding.cause is not None
-            where = text.short_location(case.finding.cause)
-            case.repair = Repair(SAFE, list(case.finding.parameters), [], case.plan.sites, where, verified=True)
-        repairs = [case.repair for case in cases if case.repair is not None]
-        try:
-            grads = self._true_gradients(check, repairs, whole)
-        except Exception:
-            grads = None
-        is_redone = not self._setup.ranks.highest([grads is None])[0]
-        if grads is not None and is_redone:
-            self._setup.set_gradients(check, grads)
-        # Without replay this step is lost, but the later ones need not be.
-        if is_redone or not self._fit.options.replay:
-            for repair in repairs:
+        repairs = [
+            Repair(SAFE, list(case.finding.parameters), [], case.plan.sites, text.short_location(case.finding.cause))
+            for case in cases
+            if case.finding.cause is not None
+        ]
+        grads = true_gradients(self._fit, check, repairs, whole)
+        is_cured = not self._setup.ranks.highest([grads is None])[0]
+        # Without a replay this step is lost, but the later ones need not be. A site that still leaks is skipped.
+        known = {site for repair in self._memory.ledger.repairs for site in repair.sites}
+        if is_cured or not (self._fit.options.replay or all(known.issuperset(repair.sites) for repair in repairs)):
+            for case, repair in zip(cases, repairs, strict=True):
+                case.repair, repair.verified = repair, True
                 self._repairs.adopt(repair)
-        if not is_redone:
-            for case in cases:
-                case.repair = None
-        return is_redone
-
-    def _true_gradients(self, check: Check, repairs: list[Repair], whole: Whole) -> dict[str, Tensor | None] | None:
-        """New gradients for the parameters whose own are not finite; the others are right as they are."""
-        totals: dict[str, Tensor | None] = {}
-        spoilt = check.with_verdict(NONFINITE)
-        for batch in self._fit.steps.window:
-            replay = self._fit.replay(batch, whole, for_use=True)
-            if isinstance(replay, str):
-                return None
-            outcome = replay.run(lambda: self._fit.with_repairs(*repairs))
-            # Under manual optimization the guard sees the loss only once it is scaled.
-            scale = 1.0 if self._setup.is_automatic else self._setup.scale
-            losses = [loss * scale for loss in outcome.losses[-1:]]
-            if outcome.spoilt(check.names) or not all(map(_same_loss, losses, batch.losses[-1:])):
-                return None
-            for name in spoilt:
-                parts = [grad for grad in (totals.get(name), outcome.grads[name]) if grad is not None]
-                totals[name] = sum(parts[1:], parts[0]) if parts else None
-        # Some rank may have none for a parameter. On a single one, that means the replay does not reach it.
-        return totals if self._setup.ranks.size > 1 or all(grad is not None for grad in totals.values()) else None
-
-
-def _same_loss(replayed: Tensor, real: Tensor) -> bool:
-    """A replay that computes another loss gives the gradient of another step. The margin is for compiled kernels."""
-    return bool(torch.isclose(replayed.float(), real.float(), rtol=1e-2, atol=1e-6).all())
+        if grads is None or not is_cured or not self._fit.steps.holds_all_of(check.optimizer):
+            return False
+        self._setup.set_gradients(check, grads)
+        return True

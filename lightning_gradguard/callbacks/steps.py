@@ -69,9 +69,11 @@ class Steps:
         self._calls = 0
         self._edits_batch = self._draws_on_host = False
         self._stepped = True
-        #: The batches since the last optimizer step, and whether all of them are still here.
+        #: The batches since the last step of any optimizer.
         self.window: deque[Batch] = deque(maxlen=_MAX_WINDOW)
-        self.window_is_whole = True
+        self._is_whole, self._windows = True, 0
+        self._gaps: dict[int, int] = {}
+        self._last_windows: dict[int, int] = {}
         self.patcher = Patcher(self._model)
         self.buffers = BufferBackup(self._model) if back_up_buffers else None
         #: Called before each step; it gives a recorder if that step is to be recorded.
@@ -84,7 +86,7 @@ class Steps:
         if self._stepped:
             self._start_window()
         elif len(self.window) == _MAX_WINDOW:
-            self.window_is_whole = False
+            self._is_whole = False
         is_probe, self._calls = self._keep and self._calls % _PROBE_EVERY == 0, self._calls + 1
         keep = _copy if is_probe or self._edits_batch else _same
         if self._takes_iterator:
@@ -118,9 +120,15 @@ class Steps:
         batch = self.window[-1]
         batch.losses.append(loss if batch.recorder is None else batch.recorder.at_loss(loss))
 
-    def note_optimizer_step(self) -> None:
+    def note_optimizer_step(self, optimizer: object) -> None:
         self.window[-1].steps += 1
         self._stepped = True
+        self._gaps[id(optimizer)] = self._windows - self._last_windows.get(id(optimizer), 0)
+        self._last_windows[id(optimizer)] = self._windows
+
+    def holds_all_of(self, optimizer: object) -> bool:
+        """Whether the window has every batch since this optimizer's last step, and so all that made its gradients."""
+        return self._is_whole and self._gaps[id(optimizer)] <= 1
 
     def end_batch(self) -> None:
         if self._stepped:
@@ -141,7 +149,7 @@ class Steps:
             self._strategy.training_step = self._shadowed
 
     def _start_window(self) -> None:
-        self._stepped, self.window_is_whole = False, True
+        self._stepped, self._is_whole, self._windows = False, True, self._windows + 1
         self.window.clear()
         if self.buffers is not None:
             self.buffers.save()

@@ -95,7 +95,7 @@ class Watch:
     def before_optimizer_step(self, optimizer: Optimizer, listeners: Sequence[Callable[[Check], None]]) -> None:
         if not self._steps.window:
             return
-        self._steps.note_optimizer_step()
+        self._steps.note_optimizer_step(optimizer)
         if self._setup.ddp is not None and self._setup.is_stalled():
             check = self._setup.check(optimizer, vote=False)
             if check is None or not self._dead.explain_stall(check):

@@ -115,9 +115,8 @@ class Judge:
             return Block(Effect.WITNESS, evidence, "underflow")
         if call.op in ops.FLAT or (call.op == "layer_norm" and _is_constant(result)):
             return self._flat(call, edge, result, "saturation")
-        labels = [other.value.size for other in call.inputs if other.value.sort == "int"]
-        if call.op == "cross_entropy" and labels == [edge.value.size]:
-            evidence = f"`cross_entropy` got one logit for each of {labels[0]} labels, whose softmax is always 1"
+        if call.op == "cross_entropy" and edge.value.shape[1:2] == (1,):
+            evidence = f"`cross_entropy` got logits of shape {edge.value.shape}, and the softmax of 1 class is always 1"
             return Block(Effect.WITNESS, evidence, "saturation")
         if call.op in ops.JOINING | ops.REARRANGING:
             return Block(Effect.CLOSED, "the loss does not use this part of the result")

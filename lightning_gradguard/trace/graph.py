@@ -71,6 +71,7 @@ class Value:
     range: Range | None = None
     #: None for what the step did not compute: parameters, buffers, the batch.
     call: "Call | None" = None
+    shape: tuple[int, ...] = ()
     #: The name of a parameter, a buffer or a batch entry.
     name: str | None = None
     is_parameter: bool = False

@@ -276,6 +276,7 @@ class Recorder(Interceptor):
 
     def _new_value(self, tensor: Tensor, call: Call | None) -> Value:
         value = Value(_sort(tensor), tensor.dtype, tensor.requires_grad, summary(tensor), call)
+        value.shape = () if tensor.is_nested else tuple(tensor.shape)
         if self.finds_nonfinite and not value.finite and tensor.layout == torch.strided:
             value.spoilt = ~tensor.detach().isfinite()
         return value
