@@ -10,6 +10,7 @@ from lightning_gradguard.findings import Finding
 from lightning_gradguard.report.cases import Case
 from lightning_gradguard.trace.chance import RandomState, with_own_stream
 from lightning_gradguard.trace.dead import Circumstances
+from lightning_gradguard.trace.deep import release_graphs
 from lightning_gradguard.trace.investigate import investigate_dead, investigate_nonfinite
 from lightning_gradguard.trace.replay import Replay, Run
 
@@ -57,6 +58,7 @@ def diagnose(model: nn.Module, step: Callable[[], Tensor]) -> list[Finding]:
     }
     replay = Replay(model, run_step, RandomState(next((with_own_stream(p.device) for p in model.parameters()), None)))
     recorder, outcome = replay.recorded(nonfinite=True)
+    release_graphs()
     record, diagnoses = recorder.record, []
     if spoilt := outcome.spoilt(trained):
         diagnoses += investigate_nonfinite(record, spoilt, replay)

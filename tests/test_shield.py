@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
+from processes import python
 from torch import nn
 from torchmetrics import MeanMetric
 from training import ManualNet, Net, assert_same, data, fit, healthy, leaky_root, rounded, warnings_in
@@ -120,6 +121,31 @@ def test_a_step_that_edits_its_batch_is_replayed_from_the_original():
     guard = GradGuard()
     fit(Editing(leaky_root), guard, loader=loader)
     assert [(finding.batch_idx, finding.certainty) for finding in guard.findings] == [(3, "confirmed")]
+
+
+def test_a_very_deep_graph_is_traced_and_then_freed_without_overflowing_the_stack():
+    code = """
+import threading
+from training import *
+from lightning_gradguard import GradGuard
+from lightning_gradguard.trace import deep
+
+def middle(h, x):
+    h = h.round()
+    for _ in range(15_000):
+        h = h + 0.0
+    return h
+
+def main():
+    guard = GradGuard(patience=1)
+    fit(Net(middle), guard, steps=3)
+    print(guard.findings[0].certainty, deep._WAITING)
+
+# A small stack, so that a graph of this size is enough.
+threading.stack_size(2**21)
+threading.Thread(target=main).start()
+"""
+    assert python("-c", code)[0] == "confirmed []\n"
 
 
 def test_the_record_keeps_no_activation_alive():

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -15,11 +15,12 @@ from lightning_gradguard import compat
 from lightning_gradguard.callbacks.ranks import Ranks
 from lightning_gradguard.detect.verdicts import LIVE, NONFINITE, Reading, read
 
+_GRAD = attrgetter("grad")
 # A replay of a sharded model gathers it on every rank.
 _MAX_GATHERED_ELEMENTS = 500_000_000
 
 
-@dataclass
+@dataclass(slots=True)
 class Check:
     """The verdicts on one optimizer's gradients, the same on every rank. The norms are this rank's own."""
 
@@ -60,7 +61,10 @@ class Setup:
 
     def held_by(self, optimizer: Optimizer) -> tuple[list[str], list[Tensor]]:
         """The names and the parameters of an optimizer, which may be given more while it runs."""
-        members = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        groups = optimizer.param_groups
+        members = (
+            groups[0]["params"] if len(groups) == 1 else [tensor for group in groups for tensor in group["params"]]
+        )
         held = self._held.get(id(optimizer))
         if held is None or len(held[0]) != len(members) or not all(map(is_, held[0], members)):
             self._name_parameters()
@@ -71,7 +75,7 @@ class Setup:
                 named = dict(self.parameters)
             # FSDP1 leaves an empty slice for what another rank holds, and every rank must vote on the same list.
             named = {name: tensor for name, tensor in named.items() if self.opaque or _has_elements(tensor)}
-            held = self._held[id(optimizer)] = (members, list(named), list(named.values()))
+            held = self._held[id(optimizer)] = (list(members), list(named), list(named.values()))
         return held[1], held[2]
 
     def check(self, optimizer: Optimizer, vote: bool = True) -> Check | None:
@@ -82,7 +86,7 @@ class Setup:
                 return None
             reading = _read_deepspeed(parameters)
         else:
-            reading = read([parameter.grad for parameter in parameters])
+            reading = read(list(map(_GRAD, parameters)))
         if vote and self.ranks.size > 1:
             verdicts = self.ranks.highest(reading.verdicts)
             reading = Reading(verdicts, reading.norms, verdicts.count(LIVE) == len(verdicts))

@@ -108,7 +108,7 @@ class Steps:
         if versions is not None and batch.chance is not None:
             self._edits_batch |= versions != list(map(compat.version, tensors_in(args)))
             self._draws_on_host = self._draws_on_host or batch.chance.host_has_moved()
-        if self._setup.is_automatic and (loss := loss_of(output)) is not None:
+        if self._setup.is_automatic and (loss := output if type(output) is Tensor else loss_of(output)) is not None:
             self.note_loss(loss)
         return output
 
@@ -123,12 +123,13 @@ class Steps:
     def note_optimizer_step(self, optimizer: object) -> None:
         self.window[-1].steps += 1
         self._stepped = True
-        self._gaps[id(optimizer)] = self._windows - self._last_windows.get(id(optimizer), 0)
-        self._last_windows[id(optimizer)] = self._windows
+        if not self._setup.is_automatic:
+            self._gaps[id(optimizer)] = self._windows - self._last_windows.get(id(optimizer), 0)
+            self._last_windows[id(optimizer)] = self._windows
 
     def holds_all_of(self, optimizer: object) -> bool:
         """Whether the window has every batch since this optimizer's last step, and so all that made its gradients."""
-        return self._is_whole and self._gaps[id(optimizer)] <= 1
+        return self._is_whole and self._gaps.get(id(optimizer), 1) <= 1
 
     def end_batch(self) -> None:
         if self._stepped:

@@ -14,6 +14,7 @@ from lightning_gradguard.callbacks.nonfinite import NonFiniteWatch
 from lightning_gradguard.callbacks.repairs import Repairs
 from lightning_gradguard.callbacks.setups import Check, Setup
 from lightning_gradguard.detect.verdicts import NONFINITE
+from lightning_gradguard.trace.deep import release_graphs
 from lightning_gradguard.trace.nodes import cannot_backward, lacks_derivative
 from lightning_gradguard.trace.record import Recorder
 
@@ -61,7 +62,8 @@ class Watch:
 
     def _before_step(self) -> Recorder | None:
         """Bring the repairs up to date, and give a recorder if this step is to be recorded."""
-        self._repairs.before_batch()
+        if self._memory.ledger.repairs:
+            self._repairs.before_batch()
         is_first, self._is_first_step = self._is_first_step, False
         if not (is_first or self._memory.suspects or self._nonfinite.wants_record):
             return None
@@ -143,6 +145,7 @@ class Watch:
 
     def end_batch(self) -> None:
         self._steps.end_batch()
+        release_graphs()
 
     def explain_crash(self, error: BaseException) -> None:
         """A backward pass that met something without a derivative, which could not be seen coming."""
@@ -153,6 +156,7 @@ class Watch:
     def close(self, completed: bool) -> None:
         self._steps.uninstall()
         self.fit.undo.close()
+        release_graphs()
         self._setup.clean_up()
         self._repairs.close()
         if completed:

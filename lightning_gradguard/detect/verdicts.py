@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +14,12 @@ from lightning_gradguard.findings import Symptom
 
 # Ordered so that the maximum over ranks is the verdict on the whole parameter: an empty or zero shard is outvoted.
 MISSING, ZERO, LIVE, NONFINITE = range(4)
+_DENSE = {Tensor}
 SYMPTOMS: dict[int, Symptom] = {MISSING: "missing", ZERO: "zero", NONFINITE: "nonfinite"}
 
 
-class Reading(NamedTuple):
+@dataclass(slots=True)
+class Reading:
     """A verdict and an L2 norm for each gradient, in the order given."""
 
     verdicts: list[int]
@@ -26,11 +29,15 @@ class Reading(NamedTuple):
 
 def read(grads: Sequence[Tensor | None]) -> Reading:
     """Judge gradients of any device, dtype and layout. Of a sharded gradient it reads this rank's part."""
+    norms = _dense_norms(grads)
+    if norms and min(norms) > 0 and sum(norms) < math.inf:
+        return Reading([LIVE] * len(norms), norms, True)
     present = [grad for grad in grads if grad is not None]
-    norms = _dense_norms(present) or _by_device(dict(enumerate(map(elements, present))), compat.fused_norms)
+    if norms is None and len(present) < len(grads):
+        norms = _dense_norms(present)
+    norms = norms or _by_device(dict(enumerate(map(elements, present))), compat.fused_norms)
     verdicts = [LIVE] * len(present)
-    if present and not (min(norms) > 0 and math.isfinite(sum(norms))):
-        _examine_suspects(present, norms, verdicts)
+    _examine_suspects(present, norms, verdicts)
     if len(present) < len(grads):
         results = zip(verdicts, norms, strict=True)
         pairs = [(MISSING, 0.0) if grad is None else next(results) for grad in grads]
@@ -48,9 +55,9 @@ def elements(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _dense_norms(grads: list[Tensor]) -> list[float] | None:
+def _dense_norms(grads: Sequence[Any]) -> list[float] | None:
     """The usual case with no Python work per tensor; None when the gradients have to be sorted first."""
-    if set(map(type, grads)) != {Tensor}:
+    if set(map(type, grads)) != _DENSE:
         return None
     try:
         norms: list[float] = compat.fused_norms(grads).tolist()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradguard import compat
+from lightning_gradguard.trace.deep import SAFE_NODES, Nodes
 from lightning_gradguard.trace.graph import Call, Edge, Range, Value
 
 _Grads = Sequence[Tensor | None]
@@ -22,7 +23,7 @@ class Joiner:
 
     def __init__(self, value_of: Callable[[Tensor], Value], nonfinite: bool) -> None:
         self._value_of, self._nonfinite = value_of, nonfinite
-        self._key = object()
+        self._key, self._nodes = object(), Nodes()
         #: False during `autograd.grad`, whose gradients are values of the forward pass.
         self.listening = True
         #: While not listening: the first call that sent back NaN or inf, and whether only for unused elements.
@@ -46,7 +47,7 @@ class Joiner:
         """
         fresh = [tensor.grad_fn for tensor in results if tensor.grad_fn is not None and self.marked(tensor) is None]
         pending: list[Any] = list(dict.fromkeys(fresh))
-        seen = set(pending)
+        seen = dict.fromkeys(pending)
         edges: dict[Value, list[Edge]] = {}
         for edge in call.inputs:
             edges.setdefault(edge.value, []).append(edge)
@@ -60,7 +61,7 @@ class Joiner:
                 value = self._value_at(earlier, number)
                 if value is None:
                     if earlier not in seen:
-                        seen.add(earlier)
+                        seen[earlier] = None
                         pending.append(earlier)
                     continue
                 if value not in edges:
@@ -71,6 +72,7 @@ class Joiner:
                     exits.append((position, edge))
             if exits:
                 node.register_hook(partial(self._note_sent, call, exits))
+        self._nodes.add(list(reversed(seen)))
         for tensor, value in zip(results, call.outputs, strict=True):
             self.mark(tensor, value)
 
@@ -109,10 +111,10 @@ class Joiner:
 
 
 def cannot_backward(loss: Tensor) -> bool:
-    """Whether the graph holds an operation whose derivative raises, as that of `//` does."""
+    """Whether the graph holds an operation whose derivative raises, as that of `//` does. It gives up on a huge one."""
     pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen = set(pending)
-    while pending:
+    while pending and len(seen) < SAFE_NODES:
         node = pending.pop()
         if type(node).__name__ == "NotImplemented":
             return True

@@ -1,0 +1,47 @@
+"""Frees a very deep autograd graph one node at a time.
+
+torch frees a graph without recursion only while Python has not looked at its nodes. A recorded chain of some ten
+thousand operations would overflow the C stack when its loss is dropped. So beyond a safe number the nodes are held
+here, and each is let go only after the one that came after it has died.
+"""
+
+import weakref
+from typing import Any
+
+SAFE_NODES = 4000
+
+
+class _Witness:
+    """Lives in a node's metadata, and so dies with it."""
+
+
+class Nodes:
+    """The nodes of one graph, oldest first."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._held: list[Any] = []
+        self._last_released: weakref.ref[_Witness] | None = None
+
+    def add(self, nodes: list[Any]) -> None:
+        self._count += len(nodes)
+        if self._count > SAFE_NODES and nodes:
+            if self not in _WAITING:
+                _WAITING.append(self)
+            self._held += nodes
+
+    def release(self) -> bool:
+        """Let go of the nodes that nothing else needs any more, and say whether that was all of them."""
+        while self._held and (self._last_released is None or self._last_released() is None):
+            self._last_released = weakref.ref(self._held[-1].metadata.setdefault(_Witness, _Witness()))
+            self._held.pop()
+        return not self._held
+
+
+_WAITING: list[Nodes] = []
+
+
+def release_graphs() -> None:
+    """Call it between steps, never while one is being recorded."""
+    if _WAITING:
+        _WAITING[:] = [nodes for nodes in _WAITING if not nodes.release()]
