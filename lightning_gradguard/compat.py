@@ -102,6 +102,10 @@ def raw_apply(function: type, *args: Any, **kwargs: Any) -> Any:
     return _torch._C._FunctionBase.__dict__["apply"](function, *args, **kwargs)
 
 
+def creation_order(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def function_of(node: Any) -> type | None:
     """The `autograd.Function` that made a graph node, if one did."""
     return cast(type | None, getattr(node, "_forward_cls", None))

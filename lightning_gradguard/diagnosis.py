@@ -68,4 +68,4 @@ def diagnose(model: nn.Module, step: Callable[[], Tensor]) -> list[Finding]:
     if dead:
         frozen = [name for name in trained if not trained[name]]
         diagnoses += investigate_dead(record, dead, Circumstances(frozen), replay)
-    return [Case.of(diagnosis, record, recorder.locator.modules).worded(list(trained)) for diagnosis in diagnoses]
+    return [Case.of(diagnosis, recorder).worded(list(trained)) for diagnosis in diagnoses]

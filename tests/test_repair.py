@@ -263,6 +263,17 @@ def test_warmup_is_soft_in_training_and_hard_in_validation():
     assert all(is_soft for epoch, training, is_soft in seen if training and epoch == 1)
 
 
+def test_a_module_in_eval_mode_keeps_its_hard_value_during_a_warmup():
+    class Gate(nn.Module):
+        def forward(self, h):
+            return (h > 0).float()
+
+    model, levels = Net(Gate().eval()), set()
+    model.head.register_forward_pre_hook(lambda head, args: levels.update(args[0].flatten().tolist()))
+    fit(model, GradGuard(on_dead=Warmup(until_epoch=5)))
+    assert (levels, model.first.weight.grad.any()) == ({0, 1}, True)
+
+
 def test_a_fault_found_after_the_warmup_goes_straight_through():
     guard = GradGuard(on_dead=Warmup(until_step=2))
     fit(Net(rounded), guard)

@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import CSVLogger
 from processes import python
 from torch import nn
 from torchmetrics import MeanMetric
-from training import ManualNet, Net, assert_same, data, fit, healthy, leaky_root, rounded, warnings_in
+from training import Each, ManualNet, Net, assert_same, data, fit, healthy, leaky_root, rounded, warnings_in
 
 from lightning_gradguard import GradGuard, diagnose
 from lightning_gradguard.trace.intercept import Interceptor
@@ -148,17 +148,26 @@ threading.Thread(target=main).start()
     assert python("-c", code)[0] == "confirmed []\n"
 
 
-def test_the_record_keeps_no_activation_alive():
-    activations, alive = [], []
+@pytest.mark.parametrize("base", [Net, ManualNet])
+@pytest.mark.parametrize("fault", [lambda h, x: h * 0 + 1, rounded, leaky_root])
+def test_no_activation_or_stand_in_outlives_its_step_even_without_the_garbage_collector(base, fault):
+    class Watched(base):
+        seen = []  # noqa: RUF012
 
-    def middle(h, x):
-        gc.collect()
-        alive.append(sum(reference() is not None for reference in activations))
-        activations.append(weakref.ref(h))
-        return h * 0 + 1
+        def forward(self, x):
+            hidden = self.first(x)
+            self.seen.extend([weakref.ref(hidden), weakref.ref(self.first.weight)])
+            return self.head(fault(hidden, x))
 
-    fit(Net(middle), GradGuard(), steps=10)
-    assert alive == [0] * 10
+    alive = Each(
+        lambda trainer, model: {id(ref()) for ref in Watched.seen if ref() is not None} - {id(model.first.weight)}
+    )
+    gc.disable()
+    try:
+        fit(Watched(), GradGuard(on_nonfinite="skip"), alive, loader=data(zero_in=[2]), steps=10)
+    finally:
+        gc.enable()
+    assert not any(alive.seen)
 
 
 @pytest.mark.parametrize("fails_at", [None, 3, 6])

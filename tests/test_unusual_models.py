@@ -162,6 +162,33 @@ def test_features_collected_by_a_hook():
     assert len(watched.features) == 8
 
 
+def test_frozen_parameters_that_have_no_norm():
+    def make():
+        model = Net(rounded)
+        model.packed = nn.Parameter(torch.ones(4, dtype=torch.uint8), requires_grad=False)
+        return model
+
+    assert_traced_and_unchanged(make)
+    model, guard = make(), GradGuard()
+    fit(model, guard, loader=data(nan_in=[1]))
+    assert [finding.cause.kind for finding in guard.findings] == ["nonfinite_input"]
+
+
+def test_gradients_that_cannot_be_read_cost_one_message(said):
+    class Frozen(torch.optim.SGD):
+        def step(self, closure):
+            closure()
+
+    class Tiny(Net):
+        def on_after_backward(self):
+            self.tiny.grad = torch.ones_like(self.tiny)
+
+    model, guard = Tiny(optimizer=Frozen), GradGuard()
+    model.tiny = nn.Parameter(torch.ones(2).to(torch.float8_e4m3fn))
+    assert fit(model, guard).global_step == 8
+    assert ([message[:39] for message in said()], guard.findings) == (["GradGuard: the gradients cannot be read"], ())
+
+
 def test_scripted_submodules():
     def make():
         model = Net(rounded)

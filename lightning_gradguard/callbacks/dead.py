@@ -144,7 +144,7 @@ class DeadWatch:
             names = [name for name in self._setup.parameters if name in set(names) and not self._fit.is_ignored(name)]
             if names and not self._memory.poisoned:
                 diagnosis = unexplained(SYMPTOMS[self._last.get(names[0], MISSING)], names, why, is_note=True)
-                self._fit.publish(self._fit.placed(Case(diagnosis.finding, diagnosis.proof), None))
+                self._fit.publish(self._fit.placed(Case.of(diagnosis), None))
         untrained = self._setup.untrained()
         idle = [
             finding.message
@@ -171,7 +171,7 @@ class DeadWatch:
             fresh = lasting - self._memory.journal.mentioned()
             if names := tuple(name for name in case.finding.parameters if name in fresh):
                 self._fit.publish(replace(case, finding=replace(case.finding, parameters=names)))
-            if case.proof.startswith(("tracing failed", "recording failed", "the step has more than")):
+            if case.is_untraced and not self._setup.opaque:
                 self._fit.say_once(f"parameters without a gradient could not be examined: {case.proof}")
 
     def _cases(self, dead: Mapping[str, int], whole: Whole, at_backward: bool = False) -> list[Case]:
@@ -181,12 +181,10 @@ class DeadWatch:
             replay = self._fit.replay(batch, whole, at_backward=at_backward)
             if batch.recorder is None and isinstance(replay, str):
                 diagnosis = unexplained(SYMPTOMS[max(dead.values())], list(dead), f"not traced, since {replay}", True)
-                return [self._fit.placed(Case(diagnosis.finding, diagnosis.proof), batch)]
+                return [self._fit.placed(Case.of(diagnosis), batch)]
             recorder = batch.recorder or replay.recorded()[0]  # type: ignore[union-attr]
             diagnoses: list[Diagnosis] = investigate_dead(recorder.record, dead, self._circumstances(dead), replay)
-            cases = [
-                self._fit.placed(Case.of(each, recorder.record, recorder.locator.modules), batch) for each in diagnoses
-            ]
+            cases = [self._fit.placed(Case.of(each, recorder), batch) for each in diagnoses]
             return [self._repairs.planned(case, replay) for case in cases if case.finding.parameters]
 
         return self._fit.contained(work, "missing", dead, is_note=True) if dead else []

@@ -85,7 +85,7 @@ class Fit:
             return work()
         except Exception as error:
             diagnosis = unexplained(symptom, list(names), f"tracing failed with {error!r}", is_note)
-            return [self.placed(Case(diagnosis.finding, diagnosis.proof), self.steps.window[-1])]
+            return [self.placed(Case.of(diagnosis), self.steps.window[-1])]
 
     def placed(self, case: Case, batch: Batch | None) -> Case:
         trainer = self.setup.trainer

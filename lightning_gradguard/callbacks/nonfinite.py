@@ -127,7 +127,7 @@ class NonFiniteWatch:
             else:
                 continue
             for diagnosis in investigate_nonfinite(recorder.record, spoilt, replay) if spoilt else ():
-                cases.append(self._fit.placed(Case.of(diagnosis, recorder.record, {}), batch))
+                cases.append(self._fit.placed(Case.of(diagnosis), batch))
         cases = [case for case in cases if case.finding.parameters]
         if isinstance(replay, str) and not any(case.finding.cause for case in cases):
             return self._without_tracing(names, replay)
@@ -156,7 +156,7 @@ class NonFiniteWatch:
 
     def _unexplained(self, names: list[str], why: str) -> Case:
         diagnosis = unexplained("nonfinite", names, why)
-        return self._fit.placed(Case(diagnosis.finding, diagnosis.proof), self._fit.steps.window[-1])
+        return self._fit.placed(Case.of(diagnosis), self._fit.steps.window[-1])
 
     def _agreed(self, by_rank: list[list[Case]], names: list[str]) -> list[Case]:
         cases = [case for cases in by_rank for case in cases]

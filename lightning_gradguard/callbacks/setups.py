@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 
 from lightning_gradguard import compat
 from lightning_gradguard.callbacks.ranks import Ranks
+from lightning_gradguard.detect.movement import is_measurable
 from lightning_gradguard.detect.verdicts import LIVE, NONFINITE, Reading, read
+from lightning_gradguard.report.console import say
 
 _GRAD = attrgetter("grad")
 # A replay of a sharded model gathers it on every rank.
@@ -51,6 +53,7 @@ class Setup:
         self.scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
         self.parameters: dict[str, Tensor] = {}
         self._held: dict[int, tuple[list[Tensor], list[str], list[Tensor]]] = {}
+        self._is_unreadable = False
         self._shadows: dict[str, Callable[[], None]] = {}
         self._name_parameters()
 
@@ -86,11 +89,18 @@ class Setup:
                 return None
             reading = _read_deepspeed(parameters)
         else:
-            reading = read(list(map(_GRAD, parameters)))
+            try:
+                reading = read(list(map(_GRAD, parameters)))
+            except (RuntimeError, TypeError) as error:
+                if not self._is_unreadable:
+                    say(f"GradGuard: the gradients cannot be read, so such steps go unchecked ({error!r})")
+                self._is_unreadable = True
+                # The other ranks may be waiting for this one's vote, and -1 loses to any verdict of theirs.
+                reading = Reading([-1] * len(parameters), [0.0] * len(parameters), False)
         if vote and self.ranks.size > 1:
             verdicts = self.ranks.highest(reading.verdicts)
             reading = Reading(verdicts, reading.norms, verdicts.count(LIVE) == len(verdicts))
-        return Check(optimizer, names, parameters, reading)
+        return None if self._is_unreadable and -1 in reading.verdicts else Check(optimizer, names, parameters, reading)
 
     def renamed(self, check: Check) -> Check:
         """The check under the parameters' names of now, which pruning and parametrizations change mid-run."""
@@ -113,11 +123,8 @@ class Setup:
         return {name for name, p in filled.items() if name not in held or not toggled.get(p, p.requires_grad)}
 
     def has_spoilt_weights(self) -> bool:
-        spoilt = (
-            NONFINITE
-            in read([parameter.detach() for parameter in self.parameters.values() if _has_elements(parameter)]).verdicts
-        )
-        return bool(self.ranks.highest([spoilt])[0])
+        weights = [parameter.detach() for parameter in self.parameters.values() if is_measurable(parameter)]
+        return bool(self.ranks.highest([NONFINITE in read(weights).verdicts])[0])
 
     @property
     def scale(self) -> float:

@@ -161,7 +161,7 @@ class Watch:
         self._repairs.close()
         if completed:
             self._dead.close()
-            if not self._is_first_step and not self._memory.checks and not self._setup.trainer.should_stop:
+            if not self._is_first_step and not self._setup.trainer.global_step and not self._setup.trainer.should_stop:
                 self.fit.say_once(
                     "no gradient was checked, since no optimizer step went through Lightning. "
                     "Step the optimizers that `self.optimizers()` returns, with `use_pl_optimizer=True`"

@@ -6,13 +6,22 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from lightning_gradguard import compat
 from lightning_gradguard.detect.verdicts import elements, read
+
+_MEASURABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 def fingerprints(parameters: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, float]:
     """A number for each named parameter that changes when it does."""
-    ready = [name for name in names if name in parameters and not nn.parameter.is_lazy(parameters[name])]
+    ready = [name for name in names if name in parameters and is_measurable(parameters[name])]
     return dict(zip(ready, read([parameters[name].detach() for name in ready]).norms, strict=True))
+
+
+def is_measurable(parameter: Tensor) -> bool:
+    """Frozen parameters may be packed integers or tensors of a library's own class, which have no norm."""
+    is_plain = type(parameter) in (Tensor, nn.Parameter) or compat.is_sharded(parameter)
+    return is_plain and parameter.dtype in _MEASURABLE and not parameter.is_meta
 
 
 def find_copies(parameters: Mapping[str, Tensor], prints: Mapping[str, float]) -> dict[str, list[str]]:

@@ -62,7 +62,8 @@ class Patcher(Interceptor):
             return call_safely(op, func, args, kwargs, in_place)
         # `Distribution.sample` turns gradients off by itself; a `no_grad` in the user's code is left in force.
         with torch.enable_grad() if place.in_distribution else nullcontext():
-            call = Operands(op, func, args, kwargs, swapped, in_place, self._carries, treatment == SOFT)
+            is_soft = treatment == SOFT and self.locator.modules[place.module].training
+            call = Operands(op, func, args, kwargs, swapped, in_place, self._carries, is_soft)
             return self._with_surrogate(call, site)
 
     def _with_surrogate(self, call: Operands, site: str) -> Any:

@@ -1,17 +1,15 @@
 """A diagnosis with its planned repair, in plain data that ranks can exchange, and its message."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-
-from torch import nn
 
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.repair.ledger import Repair
 from lightning_gradguard.repair.plan import Plan, plan_repair
 from lightning_gradguard.report import advice, text
 from lightning_gradguard.report.edits import suggested_edit
-from lightning_gradguard.trace.graph import Record
 from lightning_gradguard.trace.investigate import Diagnosis
+from lightning_gradguard.trace.record import Recorder
 
 
 @dataclass
@@ -27,16 +25,20 @@ class Case:
     outcome: str | None = None
     #: For how many steps the symptom has lasted.
     lasted: int = 0
+    is_untraced: bool = False
 
     @classmethod
-    def of(cls, diagnosis: Diagnosis, record: Record, modules: Mapping[str, nn.Module]) -> "Case":
+    def of(cls, diagnosis: Diagnosis, recorder: Recorder | None = None) -> "Case":
         plan, edit = Plan(), None
-        if diagnosis.dead is not None:
-            plan = plan_repair(diagnosis.dead, record, modules)
-            edit = suggested_edit(diagnosis.dead) if plan.sites else None
+        if diagnosis.dead is not None and recorder is not None:
+            try:
+                plan = plan_repair(diagnosis.dead, recorder.record, recorder.locator.modules)
+                edit = suggested_edit(diagnosis.dead) if plan.sites else None
+            except Exception as error:  # The finding stands without a repair.
+                plan = Plan(refusal=f"planning the repair failed with {error!r}")
         elif diagnosis.spoilt is not None:
             plan = Plan(sites=list(dict.fromkeys(call.site for call in diagnosis.spoilt.leaks if not call.implicit)))
-        return cls(diagnosis.finding, diagnosis.proof, plan, edit)
+        return cls(diagnosis.finding, diagnosis.proof, plan, edit, is_untraced=diagnosis.is_untraced)
 
     def worded(self, everyone: Sequence[str], position: str = "") -> Finding:
         """The finding with its message. `everyone` is all of the model's parameters."""

@@ -8,6 +8,8 @@ here, and each is let go only after the one that came after it has died.
 import weakref
 from typing import Any
 
+from lightning_gradguard import compat
+
 SAFE_NODES = 4000
 
 
@@ -28,7 +30,7 @@ class Nodes:
         if self._count > SAFE_NODES and nodes:
             if self not in _WAITING:
                 _WAITING.append(self)
-            self._held += nodes
+            self._held += sorted(nodes, key=compat.creation_order)
 
     def release(self) -> bool:
         """Let go of the nodes that nothing else needs any more, and say whether that was all of them."""

@@ -24,6 +24,8 @@ class Diagnosis:
     proof: str
     dead: Dead | None = None
     spoilt: Spoilt | None = None
+    #: Whether it stands for a trace that could not be made.
+    is_untraced: bool = False
 
 
 def investigate_dead(
@@ -73,7 +75,7 @@ def investigate_nonfinite(record: Record, names: list[str], replay: Replay | str
 
 
 def unexplained(symptom: Symptom, names: list[str], why: str, is_note: bool = False) -> Diagnosis:
-    return Diagnosis(Finding(symptom, "note" if is_note else "warning", tuple(names)), why)
+    return Diagnosis(Finding(symptom, "note" if is_note else "warning", tuple(names)), why, is_untraced=True)
 
 
 def _attempt(run: Callable[[], Outcome]) -> Outcome | str:

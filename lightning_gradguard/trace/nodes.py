@@ -72,7 +72,7 @@ class Joiner:
                     exits.append((position, edge))
             if exits:
                 node.register_hook(partial(self._note_sent, call, exits))
-        self._nodes.add(list(reversed(seen)))
+        self._nodes.add(list(seen))
         for tensor, value in zip(results, call.outputs, strict=True):
             self.mark(tensor, value)
 

@@ -73,6 +73,8 @@ class Copies:
         self._pending: deque[Any] = deque()
         self._any_class = False
         self.on_step: Callable[[], None] = lambda: None
+        # These form cycles, and a copy of the model is too much to leave to the garbage collector.
+        stack.callback(vars(self).clear)
 
     def of(self, item: Any, any_class: bool = False) -> Any:
         """What to use in the place of `item`. With `any_class`, objects of installed libraries are shielded too."""
