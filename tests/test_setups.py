@@ -45,9 +45,13 @@ class CompiledNet(Net):
 
 
 class CompilableManualNet(ManualNet):
-    # torch 2.6 cannot trace Lightning's loop over the optimizers.
-    toggle_optimizer = torch.compiler.disable(ManualNet.toggle_optimizer)
-    untoggle_optimizer = torch.compiler.disable(ManualNet.untoggle_optimizer)
+    """Takes its turns without `toggle_optimizer`, after which torch 2.6 reuses a graph that drops gradients."""
+
+    def training_step(self, batch, batch_idx):
+        for optimizer in self.optimizers():
+            optimizer.zero_grad()
+            self.manual_backward(self.loss(batch))
+            optimizer.step()
 
 
 def whole_module_compiled(base):
@@ -197,6 +201,24 @@ def test_watching_causes_no_recompile(middle):
     guard = GradGuard()
     assert graphs(guard) == graphs() == 1
     assert all(finding.parameters == ("first.weight", "first.bias") for finding in guard.findings)
+
+
+@pytest.mark.parametrize(
+    ("middle", "reason"),
+    [(healthy, "the compiled code loses it"), (lambda h, x: h - h + x[:, :1], "the paths to the loss cancel")],
+    ids=["lost", "cancelled"],
+)
+def test_the_compiler_is_blamed_only_for_a_gradient_that_eager_code_gives(middle, reason):
+    def lossy(graph, inputs):
+        return lambda *args: [output.detach() for output in graph(*args)]
+
+    torch.compiler.reset()
+    model, guard = Net(middle), GradGuard()
+    model.first = torch.compile(model.first, backend=lossy)
+    fit(model, guard)
+    assert [(finding.parameters, reason in finding.message) for finding in guard.findings] == [
+        (("first.weight", "first.bias"), True)
+    ]
 
 
 def test_a_parameter_group_added_mid_run_is_watched():

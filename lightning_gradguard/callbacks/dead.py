@@ -17,7 +17,7 @@ from lightning_gradguard.report import text
 from lightning_gradguard.report.cases import Case
 from lightning_gradguard.report.console import say
 from lightning_gradguard.trace.dead import Circumstances
-from lightning_gradguard.trace.investigate import Diagnosis, investigate_dead, unexplained
+from lightning_gradguard.trace.investigate import investigate_dead, unexplained
 
 _DDP_STALLS = 'DDP will raise on the next batch for lack of this gradient; "ddp_find_unused_parameters_true" would not'
 # Steps are recorded until the suspects' optimizer takes its turn, but not for ever.
@@ -179,11 +179,14 @@ class DeadWatch:
 
         def work() -> list[Case]:
             replay = self._fit.replay(batch, whole, at_backward=at_backward)
-            if batch.recorder is None and isinstance(replay, str):
-                diagnosis = unexplained(SYMPTOMS[max(dead.values())], list(dead), f"not traced, since {replay}", True)
-                return [self._fit.placed(Case.of(diagnosis), batch)]
-            recorder = batch.recorder or replay.recorded()[0]  # type: ignore[union-attr]
-            diagnoses: list[Diagnosis] = investigate_dead(recorder.record, dead, self._circumstances(dead), replay)
+            known, recorder = self._circumstances(dead), batch.recorder
+            if recorder is None:
+                if isinstance(replay, str):
+                    symptom, why = SYMPTOMS[max(dead.values())], f"not traced, since {replay}"
+                    return [self._fit.placed(Case.of(unexplained(symptom, list(dead), why, is_note=True)), batch)]
+                recorder, outcome = replay.recorded()
+                known.live_when_eager = set(outcome.live(dead)) if self.is_compiled else ()
+            diagnoses = investigate_dead(recorder.record, dead, known, replay)
             cases = [self._fit.placed(Case.of(each, recorder), batch) for each in diagnoses]
             return [self._repairs.planned(case, replay) for case in cases if case.finding.parameters]
 

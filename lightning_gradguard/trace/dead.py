@@ -45,6 +45,8 @@ class Circumstances:
     #: Parameters that began equal to a namesake, and whether that shows them to be copies of one that is trained.
     copies: Mapping[str, bool] = field(default_factory=dict)
     was_live: Callable[[str], bool] = lambda name: False
+    #: Parameters of a compiled model that did get a gradient in the eager replay that was recorded.
+    live_when_eager: Collection[str] = ()
 
 
 def explain_dead(record: Record, names: Collection[str], known: Circumstances) -> tuple[list[Dead], dict[str, Idle]]:
@@ -68,7 +70,7 @@ def explain_dead(record: Record, names: Collection[str], known: Circumstances) -
             if first := _witness_path(found):
                 firsts[name] = first
             else:
-                idle[name] = _idle(found, name in record.parameters)
+                idle[name] = _idle(found, name in record.parameters, name in known.live_when_eager)
                 waiting.update((name, each.open_at[1]) for each in found if each.open_at)
         if len(firsts) == len(stuck):
             break
@@ -100,7 +102,9 @@ def unused(read: bool) -> Idle:
     return Idle(evidence, Cause("unused", None, None, None, None, (), evidence))
 
 
-def _idle(found: list[Routes], read: bool) -> Idle:
+def _idle(found: list[Routes], read: bool, live_when_eager: bool) -> Idle:
+    if live_when_eager:
+        return Idle("an eager replay gives a gradient, so the compiled code loses it, or a hook clears it")
     if not found:
         return unused(read)
     shut = next((routes.open_at if routes.open else routes.shut_at for routes in found), None)
