@@ -1,5 +1,6 @@
 """A healthy run, a dead gradient, a NaN and each policy, on every set-up that one process can run."""
 
+import os
 from functools import partial
 
 import lightning as L
@@ -29,6 +30,8 @@ from lightning_gradguard import GradGuard, GradientError, GradientMonitor, Warmu
 from lightning_gradguard.detect.verdicts import LIVE, MISSING, NONFINITE, ZERO, read
 
 FUSED = partial(torch.optim.AdamW, fused=True)
+# "inductor" is slower, and needs a C++ compiler.
+BACKEND = os.environ.get("COMPILE_BACKEND", "aot_eager")
 
 
 class IterNet(Net):
@@ -41,7 +44,7 @@ class CompiledNet(Net):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         torch.compiler.reset()
-        self.forward = torch.compile(self.forward, backend="aot_eager", fullgraph=True)
+        self.forward = torch.compile(self.forward, backend=BACKEND, fullgraph=True)
 
 
 class CompilableManualNet(ManualNet):
@@ -57,7 +60,7 @@ class CompilableManualNet(ManualNet):
 def whole_module_compiled(base):
     def make(*args, **kwargs):
         torch.compiler.reset()
-        return torch.compile(base(*args, **kwargs), backend="aot_eager")
+        return torch.compile(base(*args, **kwargs), backend=BACKEND)
 
     return make
 
