@@ -35,6 +35,14 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
+def parameters_by_name(model: nn.Module) -> dict[str, Tensor]:
+    return {plain_name(name): tensor for name, tensor in model.named_parameters()}
+
+
+def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
+    return {plain_name(name): module for name, module in model.named_modules()}
+
+
 def fused_norms(tensors: Sequence[Tensor]) -> Tensor:
     """The L2 norms of dense tensors on one device."""
     return torch.stack(_torch._foreach_norm(tensors))

@@ -53,9 +53,7 @@ def diagnose(model: nn.Module, step: Callable[[], Tensor]) -> list[Finding]:
             raise TypeError(f"`step` must return the loss as a tensor with one element, got {got}")
         run.backward(loss)
 
-    trained = {
-        compat.plain_name(name): tensor.requires_grad for name, tensor in model.named_parameters() if tensor.numel()
-    }
+    trained = {name: p.requires_grad for name, p in compat.parameters_by_name(model).items() if p.numel()}
     replay = Replay(model, run_step, RandomState(next((with_own_stream(p.device) for p in model.parameters()), None)))
     recorder, outcome = replay.recorded(nonfinite=True)
     release_graphs()

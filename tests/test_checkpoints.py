@@ -1,13 +1,13 @@
 """Repairs, warmups and findings across a resume and a second fit."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from processes import python
 from training import Net, assert_same, data, defined, fit, leaky_root, rounded, thresholded
 
 from lightning_gradguard import DiscretizationWarmup, GradGuard, Warmup
@@ -89,7 +89,7 @@ def test_the_checkpoint_loads_without_this_package(tmp_path):
     fit(Net(rounded), GradGuard(on_dead=Warmup(until_epoch=3)), saver(tmp_path), **SAVING)
     code = "import sys, torch; sys.modules['lightning_gradguard'] = None\n"
     code += "print(torch.load('epoch=0.ckpt', weights_only=True)['callbacks']['GradGuard']['version'])"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1\n"
+    assert python("-c", code)[0] == "1\n"
 
 
 def test_state_of_version_1_opens_whole():

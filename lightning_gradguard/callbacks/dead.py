@@ -137,15 +137,14 @@ class DeadWatch:
 
     def close(self) -> None:
         """Log the closing summary of the parameters that are still idle."""
-        known, streaks = self._memory.journal.mentioned(), self._streaks
-        late = [name for name in self._last if streaks.length(name) >= self._fit.options.patience and name not in known]
-        outside = [name for name in self._setup.untrained() - known if self._setup.parameters[name].requires_grad]
-        for names, why in ((late, "not traced, since the fit ended first"), (outside, "in no optimizer")):
-            names = [name for name in self._setup.parameters if name in set(names) and not self._fit.is_ignored(name)]
+        known, streaks, untrained = self._memory.journal.mentioned(), self._streaks, self._setup.untrained()
+        late = {name for name in self._last if streaks.length(name) >= self._fit.options.patience} - known
+        outside = {name for name in untrained - known if self._setup.parameters[name].requires_grad}
+        for chosen, why in ((late, "not traced, since the fit ended first"), (outside, "in no optimizer")):
+            names = [name for name in self._setup.parameters if name in chosen and not self._fit.is_ignored(name)]
             if names and not self._memory.poisoned:
                 diagnosis = unexplained(SYMPTOMS[self._last.get(names[0], MISSING)], names, why, is_note=True)
                 self._fit.publish(self._fit.placed(Case.of(diagnosis), None))
-        untrained = self._setup.untrained()
         idle = [
             finding.message
             for finding in self._memory.journal.findings

@@ -26,12 +26,11 @@ class Repairs:
         self.before_batch()
 
     def before_batch(self) -> None:
-        if self._ledger.repairs:
-            for repair in self._ledger.advance(self._trainer.current_epoch, self._trainer.global_step):
-                self._fit.say_once(
-                    f"the warmup at {repair.where} is over; it is straight-through from now on", logging.INFO
-                )
-            self._ledger.apply(self._patcher)
+        for repair in self._ledger.advance(self._trainer.current_epoch, self._trainer.global_step):
+            self._fit.say_once(
+                f"the warmup at {repair.where} is over; it is straight-through from now on", logging.INFO
+            )
+        self._ledger.apply(self._patcher)
 
     def planned(self, case: Case, replay: Replay | str) -> Case:
         """The case with the repair that its policy asks for, tried in a replay, or with the reason against it."""

@@ -58,7 +58,7 @@ class Setup:
         self._name_parameters()
 
     def _name_parameters(self) -> None:
-        current = {compat.plain_name(name): tensor for name, tensor in self.model.named_parameters()}
+        current = compat.parameters_by_name(self.model)
         # FSDP leaves a gathered copy in the place of a parameter whose backward pass did not run.
         self.parameters = current | self.parameters if self.sharded else current
 

@@ -59,7 +59,7 @@ class DiscretizationWarmup(Callback):
 
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        modules = {compat.plain_name(name): module for name, module in pl_module.named_modules()}
+        modules = compat.modules_by_name(pl_module)
         patterns = ("*",) if self._globs is None else [glob + inside for glob in self._globs for inside in ("", ".*")]
         chosen = [module for name, module in modules.items() if policies.matches(name, patterns)]
         self._layers = [module for module in chosen if isinstance(module, Discretizer)]

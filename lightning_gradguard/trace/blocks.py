@@ -75,7 +75,7 @@ class Judge:
         # An edit under `no_grad` keeps the link and passes the gradient on: that is a straight-through estimator.
         if call.op in ops.STEPWISE and (call.grad_enabled or not edge.linked):
             return Block(Effect.WITNESS, "", "discretization")
-        if (call.op in ops.DETACHING and not edge.linked) or (edge.value.tracked and not edge.linked):
+        if not edge.linked and (call.op in ops.DETACHING or edge.value.tracked):
             return Block(Effect.WITNESS, "", "discretization" if call.place.in_distribution else "detached")
         if edge.visited and result.live and (edge.sent is None or edge.sent.zero):
             return self._observed(call, edge, result)

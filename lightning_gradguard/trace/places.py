@@ -94,7 +94,7 @@ class Locator:
     """Reads the current place off the Python stack, so that the model needs no hooks."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.modules = {compat.plain_name(name): module for name, module in model.named_modules()}
+        self.modules = compat.modules_by_name(model)
         self._names = {id(module): compat.plain_name(name) for name, module in model.named_modules()}
         self._places: dict[tuple[Any, ...], Place] = {}
 

@@ -88,7 +88,7 @@ class Replay:
     def run(self, change: Callable[[], Sequence[Interceptor]] | None = None) -> Outcome:
         """Run it. `change` gives the interceptors; it is called behind the shield, where it may edit the model."""
         with shielded(self.model, self.whole) as copies:
-            parameters = {compat.plain_name(name): tensor for name, tensor in self.model.named_parameters()}
+            parameters = compat.parameters_by_name(self.model)
             for buffer in filter(is_spoilt, self.model.buffers() if self.heals_buffers else ()):
                 buffer.nan_to_num_(1.0, 1.0, -torch.inf)
             run = Run(copies, (change or self.standing)())

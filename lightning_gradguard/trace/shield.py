@@ -26,6 +26,7 @@ from lightning_gradguard.nested import rebuilt
 from lightning_gradguard.trace.places import is_user_file
 
 _ATOMS = (int, float, bool, str, bytes, type(None))
+_CONTAINERS = (list, deque, set, dict)
 _HOLDERS = (nn.Module, LRScheduler, SimpleNamespace, argparse.Namespace)
 _OUTSIDE_THE_MODEL = {"Trainer", "Callback", "LightningDataModule", "Logger", "Dataset", "DataLoader", "Enum", "type"}
 
@@ -116,9 +117,9 @@ class Copies:
             # A forward hook often collects into a container of its closure.
             for cell in (item.__closure__ or ()) if is_user_file(item.__code__.co_filename) else ():
                 with suppress(ValueError):
-                    if isinstance(cell.cell_contents, (list, deque, set, dict)):
+                    if isinstance(cell.cell_contents, _CONTAINERS):
                         self._of(cell.cell_contents)
-        elif isinstance(item, (list, deque, set, dict, *_HOLDERS)) or self._is_object_to_shield(item):
+        elif isinstance(item, _CONTAINERS + _HOLDERS) or self._is_object_to_shield(item):
             self._pending.append(item)
         elif isinstance(item, Iterator) and not hasattr(item, "write"):
             return _Spent()
@@ -137,7 +138,7 @@ class Copies:
         return stand_in
 
     def _refill(self, owner: Any) -> None:
-        if isinstance(owner, (list, deque, set, dict)):
+        if isinstance(owner, _CONTAINERS):
             self._stack.callback(_fill, owner, _contents(owner))
             if isinstance(owner, dict):
                 pairs = [(key, self._of(part)) for key, part in _contents(owner)]
