@@ -36,13 +36,18 @@ class Callback(_Root):
     #: The name of the public class, and the attributes that it sets on an instance.
     _public_name: ClassVar[str]
     _own_attributes: ClassVar[tuple[str, ...]]
+    #: Hooks that take any arguments and do nothing outside a Trainer's fit, and so are spared the time of a check.
+    _hooks_of_every_step: ClassVar[tuple[str, ...]] = ()
+    #: Whether a user's subclass may have other callbacks among its bases.
+    _is_mixed = False
     _has_refused = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        cls._is_mixed = "_public_name" not in vars(cls)
         # The hooks of a user's subclass are the user's own business.
-        if "_public_name" in vars(cls):
-            for name in filter(_is_hook, list(vars(cls))):
+        if not cls._is_mixed:
+            for name in filter(_is_hook, vars(cls).keys() - cls._hooks_of_every_step):
                 setattr(cls, name, _needing_a_trainer(vars(cls)[name]))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +98,7 @@ def adopt_imported() -> bool:
     if bases and Callback.__bases__ != bases:
         Callback.__bases__ = bases
         for name in {name for base in bases for name in vars(base) if _is_hook(name)} - set(vars(Callback)):
-            setattr(Callback, name, _needing_a_trainer(_inherited(name)))
+            setattr(Callback, name, _inherited(name))
     return bool(bases)
 
 
@@ -108,12 +113,16 @@ def _is_hook(name: str) -> bool:
     return name.startswith("on_") or name in ("setup", "teardown")
 
 
+def _has_trainer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return hasattr(args[0] if args else kwargs.get("trainer"), "fit_loop")
+
+
 def _needing_a_trainer(hook: Callable[..., None]) -> Callable[..., None]:
     """`Fabric.call` calls hooks by the Trainer's names, with whatever arguments the user's loop gives it."""
 
     @functools.wraps(hook)
     def checked(self: Callback, /, *args: Any, **kwargs: Any) -> None:
-        if hasattr(args[0] if args else kwargs.get("trainer"), "fit_loop"):
+        if _has_trainer(args, kwargs):
             hook(self, *args, **kwargs)
         else:
             self._refuse()
@@ -125,7 +134,8 @@ def _inherited(name: str) -> Callable[..., None]:
     """A hook that goes on to the next base class, which may be another callback that the user has mixed in."""
 
     def hook(self: Callback, /, *args: Any, **kwargs: Any) -> None:
-        getattr(super(Callback, self), name)(*args, **kwargs)
+        if self._is_mixed and _has_trainer(args, kwargs):
+            getattr(super(Callback, self), name)(*args, **kwargs)
 
     hook.__name__ = name
     return hook

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_gradguard import compat, policies
@@ -52,6 +50,7 @@ class GradGuard(Callback):
 
     _public_name = "GradGuard"
     _own_attributes = ("_options", "_state", "_mailbox", "_model", "_is_evaluating", "_host", "_engine", "_listeners")
+    _hooks_of_every_step = ("on_before_backward", "on_before_optimizer_step", "on_train_batch_end")
 
     def __init__(
         self,
@@ -123,17 +122,21 @@ class GradGuard(Callback):
         self._host, self._engine = host, engine
 
     @override
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
+    def on_before_backward(
+        self, trainer: Any = None, pl_module: Any = None, loss: Any = None, *_: Any, **__: Any
+    ) -> None:
         if self._engine is not None:
             self._engine.before_backward(loss)
 
     @override
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
+    def on_before_optimizer_step(
+        self, trainer: Any = None, pl_module: Any = None, optimizer: Any = None, *_: Any, **__: Any
+    ) -> None:
         if self._engine is not None:
             self._engine.before_optimizer_step(optimizer)
 
     @override
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         if self._engine is not None:
             self._engine.end_step()
 

@@ -223,15 +223,15 @@ class _DeepSpeedHost(LightningHost):
         )
 
 
-class _Shadow:
+class _Shadow(partial[Any]):
     """Takes the place of a method on one instance. A copy or a pickle of that instance gets the method itself."""
 
-    def __init__(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        self._owner, self._name, self._function = owner, name, function
-        self._earlier, vars(owner)[name] = vars(owner).get(name), self
+    def __new__(cls, owner: Any, name: str, function: Callable[..., Any]) -> "_Shadow":
+        return super().__new__(cls, function)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
+    def __init__(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
+        self._owner, self._name = owner, name
+        self._earlier, vars(owner)[name] = vars(owner).get(name), self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (getattr, (self._owner, self._name)) if self._earlier is None else (getitem, ([self._earlier], 0))
