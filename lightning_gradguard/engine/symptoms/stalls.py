@@ -13,9 +13,9 @@ from lightning_gradguard.findings import Cause, Finding
 from lightning_gradguard.report import text
 from lightning_gradguard.report.drafts import DraftFinding
 
-# The set-up is looked at after the second step and every 8th at first, and then after every 24th. A healthy model
-# has no weight sampled.
-_FIRST_LOOK, _EARLY_EVERY, _EARLY_UNTIL, _LATE_EVERY = 2, 8, 64, 24
+# The set-up is looked at after the second step, and then less and less often: from each of these calls, this often.
+# A healthy model has no weight sampled.
+_FIRST_LOOK, _EVERY = 2, {0: 8, 64: 24, 256: 48}
 _NEVER = 2**62
 
 
@@ -59,7 +59,11 @@ class Stalls(Detector):
         self._contained(is_due=self.progress.calls >= self.progress.next_look)
         if self.progress.calls >= self.progress.next_look:
             self.progress.next_look = _next_look(self.progress.calls)
-            if self.host.ranks.highest([bool(self.outbox.drafts)])[0]:
+            suspects = any(each.since == self.progress.calls for each in self._suspicions.values())
+            has_news, suspects_anew = self.host.ranks.highest([bool(self.outbox.drafts), suspects])
+            if suspects_anew and self.progress.calls >= max(_EVERY):
+                self.progress.next_look = self.progress.calls + PATIENCE
+            if has_news:
                 self.outbox.deliver()
 
     def finish(self, completed: bool) -> None:
@@ -143,5 +147,5 @@ class Stalls(Detector):
 
 
 def _next_look(calls: int) -> int:
-    every = _EARLY_EVERY if calls < _EARLY_UNTIL else _LATE_EVERY
+    every = _EVERY[max(start for start in _EVERY if start <= calls)]
     return ((calls - _FIRST_LOOK) // every + 1) * every + _FIRST_LOOK
