@@ -24,7 +24,7 @@ def test_a_strict_device_gives_the_findings_and_repairs_of_the_cpu():
     assert {name: [finding[-1] for finding in on_device] for name, (_, on_device) in results.items()} == {
         **{name: ["straight_through"] for name in results},
         "healthy": [],
-        "masked": ["skip"],
+        "masked": ["safe_backward"],
         "bad_data": ["skip"],
         "stalled": [None],
     }

@@ -15,6 +15,8 @@ from functools import lru_cache, partial
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
+import torch
+
 from lightning_gradguard import compat
 from lightning_gradguard.record import places
 from lightning_gradguard.replay import snapshots
@@ -172,6 +174,9 @@ class PythonState(compat.LineTracer):
     def _save_attributes(self, item: Any, names: set[str]) -> None:
         is_class = issubclass(type(item), type)
         if (is_class or type(item) is ModuleType) and not is_users(item):
+            return
+        # A backend that is written in Python keeps its memory alive there, and results must outlast the replay.
+        if issubclass(type(item), torch.UntypedStorage):
             return
         for name in names:
             slot = (

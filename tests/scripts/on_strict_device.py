@@ -38,7 +38,7 @@ def host_scores(h, x):
     return torch.eye(8, device=h.device)[h.cpu().argmax(1)]
 
 
-REPAIRING = {"on_dead": "straight_through", "on_partial": "straight_through", "on_nonfinite": "skip"}
+REPAIRING = {"on_dead": "straight_through", "on_partial": "straight_through", "on_nonfinite": "safe_backward"}
 SCENARIOS = {
     **{each.__name__: (Resident, each, {}) for each in (healthy, rounded, thresholded)},
     **{each.__name__: (Resident, each, {}) for each in (host_index, host_one_hot, host_scores)},
