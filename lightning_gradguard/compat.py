@@ -77,6 +77,12 @@ def fused_norms(tensors: Sequence[Tensor], scalars: Sequence[Tensor] = ()) -> Te
     return torch.stack((*_torch._foreach_norm(tensors), *scalars))
 
 
+def norms_on_host(tensors: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[float]:
+    """`fused_norms` as numbers, in one transfer. The CPU needs none, and reads them faster than it can stack them."""
+    parts = (*_torch._foreach_norm(tensors), *scalars)
+    return list(map(Tensor.item, parts)) if parts[0].is_cpu else torch.stack(parts).tolist()
+
+
 def fused_copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     _torch._foreach_copy_(targets, sources)
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 _ATOMS = {int, float, bool, str, type(None)}
+_FLAT, _LEAVES = {list, tuple, dict}, {Tensor, *_ATOMS}
 # A dataclass may point back at its parent.
 _RECORD_DEPTH = 3
 # So may a mapping, though real ones are nested deeper than dataclasses.
@@ -85,6 +86,13 @@ def map_tensors(item: Any, change: Callable[[Tensor], Any], depth: int = 0) -> A
     for key, part in fields:
         object.__setattr__(record, key, map_tensors(part, change, depth + 1))
     return record
+
+
+def with_new_containers(item: Any) -> Any:
+    """A copy of the containers in `item`, with the same tensors."""
+    if type(item) in _FLAT and set(map(type, item.values() if type(item) is dict else item)) <= _LEAVES:
+        return type(item)(item)
+    return map_tensors(item, lambda tensor: tensor)
 
 
 def loss_of(output: Any) -> Tensor | None:

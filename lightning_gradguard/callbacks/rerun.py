@@ -11,7 +11,7 @@ from lightning_gradguard.callbacks import internals
 from lightning_gradguard.callbacks.base import lightning_of
 from lightning_gradguard.engine.host import Rerun
 from lightning_gradguard.engine.steps import Step, Tee
-from lightning_gradguard.nested import loss_of, map_tensors, named_tensors
+from lightning_gradguard.nested import loss_of, named_tensors, with_new_containers
 from lightning_gradguard.replay.runner import Run
 from lightning_gradguard.replay.stand_ins import InertOptimizer
 
@@ -124,7 +124,7 @@ class _MutedLogger:
 def _fresh(arg: Any, run: Run) -> Any:
     if isinstance(arg, Tee):
         return _Taken(arg, run)
-    arg = map_tensors(arg, lambda tensor: tensor)
+    arg = with_new_containers(arg)
     run.label(named_tensors(arg, "batch"))
     return arg
 

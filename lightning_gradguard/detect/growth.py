@@ -49,9 +49,10 @@ class Growth:
         if self.factor >= self.next_level:
             self.next_level, self.watched = 10 * self.factor, _WATCHED_STEPS
 
-    def is_quiet(self, loss: float) -> bool:
-        """Whether a step with this loss would change nothing but `began`."""
-        return loss <= self.high and not self.streak and self.steps >= _FIRST_STEPS and self.scale > 0
+    @property
+    def quiet_up_to(self) -> float:
+        """The highest loss with which a step would change nothing but `began`."""
+        return self.high if not self.streak and self.steps >= _FIRST_STEPS and self.scale > 0 else float("-inf")
 
     @property
     def factor(self) -> float:

@@ -47,6 +47,31 @@ def read(grads: Sequence[Tensor | None], losses: Sequence[Tensor] = ()) -> Readi
     return _judged(grads, norms, loss)
 
 
+def is_healthy(grads: Sequence[Any], losses: Sequence[Tensor], highest_loss: float) -> bool:
+    """Whether every gradient is live, and no loss is above `highest_loss`. False where only `read` could tell.
+
+    It is for tensors that were plain a step ago, and takes the first one's device for that of all.
+    """
+    if set(map(type, grads)) != _DENSE or not losses:
+        return False
+    try:
+        numbers = compat.norms_on_host(grads, losses)
+    except RuntimeError:  # a sparse gradient, or several devices
+        return False
+    if not math.isfinite(sum(numbers)):
+        return False
+    for _ in losses:
+        if numbers.pop() > highest_loss:
+            return False
+    return all(numbers)
+
+
+def are_plain(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether they are all there, dense and on one device."""
+    kinds = {each is not None and type(each) is Tensor and not each.is_sparse and each.device for each in tensors}
+    return len(kinds) == 1 and all(kinds)
+
+
 def _read_unusual(grads: Sequence[Tensor | None], losses: Sequence[Tensor]) -> Reading:
     present = [grad for grad in grads if grad is not None]
     numbers = _dense_norms(present, losses) if len(present) < len(grads) else None

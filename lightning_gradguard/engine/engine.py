@@ -1,8 +1,10 @@
 """The order of the guard's work in a step. A host calls `Engine` at each point of its loop."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_gradguard import compat, policies
 from lightning_gradguard.detect.lifecycle import Stage
-from lightning_gradguard.detect.verdicts import NONFINITE
+from lightning_gradguard.detect.verdicts import NONFINITE, are_plain, is_healthy
 from lightning_gradguard.engine import gradients
 from lightning_gradguard.engine.host import Host, key_of
 from lightning_gradguard.engine.options import Options
@@ -50,6 +52,7 @@ DETECTORS = (Divergence, NonFiniteGradients, NonFiniteLoss, DeadGradients, Hidde
 # The calls of the step that are recorded with no symptom: early, and then with back-off, since terms start late.
 # Some are odd and some are multiples of 16, to meet what runs on every second or every sixteenth step.
 _PROBES, _LATE_PROBE_EVERY = (1, 2, 5, 16, 33, 64, 255, 1024, 4095), 4097
+_GRAD = attrgetter("grad")
 
 
 def _may_be_about_nan(error: BaseException) -> bool:
@@ -89,19 +92,25 @@ class Engine:
         )
         parts.detectors.update({detector: detector(parts) for detector in DETECTORS})
         self._detectors: list[Detector] = list(parts.detectors.values())
-        self._observers: list[Callable[[GradientReading], None]] = []
+        self._observers: list[Detector] = []
         self._crashes = ImminentCrashes(parts.detectors[DeadGradients])
         #: Whether the user's step is running, so that an error is its own.
         self._is_in_step = False
         self._is_first_step = self._is_first_backward = True
         self._has_seen_optimizer_step = self._is_attending = False
-        self._progress = state.progress
+        self._progress, self._is_manual = state.progress, host.can.manual_optimization
+        # The other ranks wait for a vote, and a library with flat parameters keeps the gradients elsewhere.
+        self._may_leave_out_readings = not (
+            host.ranks.size > 1 or host.ddp is not None or host.can.flat_parameters or options.every_n_steps > 1
+        )
         # Under `every_n_steps`, a NaN must still be kept from the weights, and a rank may have news for the others.
         self._reads_every_step = (
             options.on_nonfinite != "warn" or options.save_bad_step or (host.ranks.size > 1 and options.on_dead.acts)
         )
         #: For each optimizer, its parameters if their last check left nothing that another healthy step would change.
         self._calm: dict[int, list[str]] = {}
+        #: For each calm optimizer, the highest loss at which a step with live gradients needs no reading at all.
+        self._quiet_up_to: dict[int, float] = {}
         #: Called with each reading, so that nothing else has to read the gradients again.
         self.listeners: list[Callable[[GradientReading], None]] = []
 
@@ -134,7 +143,7 @@ class Engine:
         remember_user_source()
         for detector in self._detectors:
             detector.start()
-        self._observers = [detector.observe for detector in self._detectors if detector.observes]
+        self._observers = [detector for detector in self._detectors if detector.observes]
         if self._host.can.notice:
             self._reporter.say_once(self._host.can.notice)
         elif why := self._replayer.untraceable:
@@ -157,12 +166,13 @@ class Engine:
             self._repairer.before_step()
         if takes_iterator:
             args = (self._window.tee(args[0]), *args[1:])
-        step = self._window.begin(args, self._host.position)
-        progress = self._progress
+        window, progress = self._window, self._progress
+        step = window.begin(args, self._host.position)
         self._is_attending = (
             not self._calm or progress.calls > progress.next_probe or progress.calls >= progress.next_look
         )
         if self._is_attending:
+            self._quiet_up_to.clear()
             step.recorder = self._recorder(step)
         self._is_in_step = True
         if step.recorder is None and not self._patcher.treatments:
@@ -170,50 +180,33 @@ class Engine:
         else:
             output = self._intercepted(step, function, args)
         self._is_in_step = False
-        self._window.after_forward(args)
-        if not self._host.can.manual_optimization and (loss := loss_of(output)) is not None:
-            self._window.note_loss(loss)
+        if window.is_probing:
+            window.end_probe(args)
+        if not self._is_manual and (loss := output if type(output) is Tensor else loss_of(output)) is not None:
+            window.note_loss(loss)
         return output
 
     def before_backward(self, loss: Tensor) -> None:
         if not self._window.steps:
             return
-        if self._host.can.manual_optimization:
+        if self._is_manual:
             self._window.note_loss(loss)
         is_first, self._is_first_backward = self._is_first_backward, False
         if (not loss.requires_grad or (is_first and cannot_backward(loss))) and self._host.needs_loss_gradient():
+            self._quiet_up_to.clear()
             self._crashes.rescue_loss(loss)
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         if not self._window.steps:
             return
         losses = self._window.note_optimizer_step(optimizer)
-        self._has_seen_optimizer_step = True
-        if self._host.ddp is not None and gradients.reduction_is_stuck(self._host):
-            own = self._reader.read(optimizer, vote=False)
-            if own is None or not self._crashes.rescue_reduction(own):
-                return
-        is_due = self._options.every_n_steps == 1 or self._count_towards_next_check(optimizer)
-        has_news = self._crashes.has_news or bool(self._outbox.drafts)
-        if not (is_due or self._reads_every_step or self.listeners or (has_news and self._host.ranks.size == 1)):
-            return
-        if (reading := self._reader.read(optimizer, losses, has_news=has_news)) is None:
-            return
-        for listener in self.listeners:
-            listener(reading)
-        for observe in self._observers:
-            observe(reading)
-        if (
-            is_due
-            or reading.has_news
-            or ((self._options.on_nonfinite != "warn" or self._options.save_bad_step) and NONFINITE in reading.verdicts)
+        highest_loss = self._quiet_up_to.get(id(optimizer))
+        if highest_loss is None or not is_healthy(
+            [*map(_GRAD, self._host.parameters_of(optimizer))], losses, highest_loss
         ):
+            self._read_and_check(optimizer, losses)
+        else:
             self._state.checks += 1
-            if not reading.all_live or reading.has_news or self._calm.get(id(optimizer)) is not reading.names:
-                self._check(reading)
-        # On several ranks, what was posted just now goes out with the next vote.
-        if reading.has_news or (self._outbox.drafts and self._host.ranks.size == 1):
-            self._outbox.deliver()
 
     def end_step(self) -> None:
         if self._is_attending:
@@ -221,6 +214,8 @@ class Engine:
             for detector in self._detectors:
                 detector.after_step()
             self._calm = {} if any(detector.is_busy for detector in self._detectors) else self._calm
+            if self._outbox.drafts:
+                self._quiet_up_to.clear()
         self._window.end_step()
         if self._patcher.treatments:
             self._patcher.end_step()
@@ -286,6 +281,49 @@ class Engine:
         with compat.eager() if self._patcher.treatments else nullcontext():
             return run_under(interceptors, partial(function, *args))
 
+    def _read_and_check(self, optimizer: Optimizer, losses: list[Tensor]) -> None:
+        self._has_seen_optimizer_step = True
+        self._quiet_up_to.pop(id(optimizer), None)
+        if self._host.ddp is not None and gradients.reduction_is_stuck(self._host):
+            own = self._reader.read(optimizer, vote=False)
+            if own is None or not self._crashes.rescue_reduction(own):
+                return
+        is_due = self._options.every_n_steps == 1 or self._count_towards_next_check(optimizer)
+        has_news = self._crashes.has_news or bool(self._outbox.drafts)
+        if not (is_due or self._reads_every_step or self.listeners or (has_news and self._host.ranks.size == 1)):
+            return
+        if (reading := self._reader.read(optimizer, losses, has_news=has_news)) is None:
+            return
+        for listener in self.listeners:
+            listener(reading)
+        for detector in self._observers:
+            detector.observe(reading)
+        if (
+            is_due
+            or reading.has_news
+            or ((self._options.on_nonfinite != "warn" or self._options.save_bad_step) and NONFINITE in reading.verdicts)
+        ):
+            self._state.checks += 1
+            if not reading.all_live or reading.has_news or self._calm.get(id(optimizer)) is not reading.names:
+                self._check(reading)
+        # On several ranks, what was posted just now goes out with the next vote.
+        if reading.has_news or (self._outbox.drafts and self._host.ranks.size == 1):
+            self._outbox.deliver()
+        if self._may_leave_out_readings and not self.listeners:
+            self._note_quiet(reading, losses)
+
+    def _note_quiet(self, reading: GradientReading, losses: list[Tensor]) -> None:
+        """Only after a step that would itself have passed, so that no model pays twice in every step."""
+        optimizer = reading.optimizer
+        if (
+            id(optimizer) in self._calm
+            and reading.loss is not None
+            and are_plain([*map(_GRAD, self._host.parameters_of(optimizer)), *losses])
+        ):
+            highest_loss = min((each.quiet_up_to(optimizer) for each in self._observers), default=math.inf)
+            if reading.loss <= highest_loss:
+                self._quiet_up_to[id(optimizer)] = highest_loss
+
     def _count_towards_next_check(self, optimizer: Optimizer) -> bool:
         """Count a step under `every_n_steps`, and say whether it is to be checked."""
         # Counted for each optimizer, or with two of them every second step would always be the same one's.
@@ -301,3 +339,5 @@ class Engine:
                     break
         is_busy = self._repairer.has_trials or any(detector.is_busy for detector in self._detectors)
         self._calm = self._calm | {id(reading.optimizer): reading.names} if reading.all_live and not is_busy else {}
+        if not self._calm:
+            self._quiet_up_to.clear()

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_gradguard import compat
 from lightning_gradguard.engine.progress import Progress
-from lightning_gradguard.nested import map_tensors, named_tensors, tensors_in
+from lightning_gradguard.nested import map_tensors, named_tensors, tensors_in, with_new_containers
 from lightning_gradguard.record.recorder import Recorder
 from lightning_gradguard.repair.skip import StepBackup
 from lightning_gradguard.replay.rng import RandomState, with_own_stream
@@ -83,7 +83,9 @@ class StepWindow:
         self._model, self._progress, self._for_replay = model, progress, for_replay
         self._device = with_own_stream(next((p.device for p in model.parameters()), torch.device("cpu")))
         self._windows = 0
-        self._versions: list[int] | None = None
+        self._versions: list[int] = []
+        #: Whether `end_probe` is to be called once the step's forward pass is over.
+        self.is_probing = False
         self._has_stepped = self._is_complete = True
         #: For each optimizer, the window of its last step, the windows since the one before, and its number of steps.
         self._last_windows: dict[int, tuple[int, int, int]] = {}
@@ -100,40 +102,46 @@ class StepWindow:
 
     def begin(self, args: tuple[Any, ...], position: Position) -> Step:
         if self._has_stepped:
-            self._start_window()
+            self._has_stepped, self._is_complete, self._windows = False, True, self._windows + 1
+            self.steps.clear()
+            if self.backup is not None:
+                self.backup.save()
         elif len(self.steps) == _MAX_WINDOW:
             self._is_complete = False
-        step = Step(args, position)
-        self.steps.append(step)
-        is_probe = self._progress.calls % _PROBE_EVERY == 0
-        self._progress.calls += 1
+        progress, rng, attributes = self._progress, None, {}
         if self._for_replay:
-            if args:
-                # The containers are always copied, since steps pop keys.
-                step.args = (
-                    map_tensors(args[0], _copy if is_probe or self._progress.edits_batch else _same),
-                    *args[1:],
-                )
-            step.rng = RandomState(self._device, host=is_probe or self._progress.draws_on_host)
-            step.attributes = vars(self._model).copy()
-            self._versions = _versions(args) if is_probe else None
+            self.is_probing = is_probe = progress.calls % _PROBE_EVERY == 0
+            if is_probe:
+                self._versions = _versions(args)
+            # The containers are always copied, since steps pop keys.
+            if args and (is_probe or progress.edits_batch):
+                args = (map_tensors(args[0], _copy), *args[1:])
+            elif args:
+                args = (with_new_containers(args[0]), *args[1:])
+            rng, attributes = RandomState(self._device, is_probe or progress.draws_on_host), vars(self._model).copy()
+        progress.calls += 1
+        self.steps.append(step := Step(args, position, rng, attributes, [], []))
         return step
 
-    def after_forward(self, args: tuple[Any, ...]) -> None:
-        if self._versions is not None and (rng := self.current.rng) is not None:
+    def end_probe(self, args: tuple[Any, ...]) -> None:
+        if (rng := self.current.rng) is not None:
             self._progress.edits_batch |= self._versions != _versions(args)
             self._progress.draws_on_host = self._progress.draws_on_host or rng.host_has_moved()
 
     def note_loss(self, loss: Tensor) -> None:
-        step = self.steps[-1]
-        if step.recorder is None and loss.is_cuda and compat.may_compile():
-            # A CUDA graph writes its next result over this one.
-            loss = loss.clone()
-        step.losses.append(loss if step.recorder is None else step.recorder.at_loss(loss))
-        if loss.dim() == 0:
-            self._fresh_losses.append(loss.detach())
-        elif loss.numel() == 1:
-            self._fresh_losses.append(loss.detach().reshape(()))
+        step, value = self.steps[-1], loss.detach()
+        if step.recorder is not None:
+            step.losses.append(step.recorder.at_loss(loss))
+        else:
+            if self._device is not None and loss.is_cuda and compat.may_compile():
+                # A CUDA graph writes its next result over this one.
+                value = value.clone()
+            # Without its graph, which is then freed when it would be without the guard.
+            step.losses.append(loss if loss.is_leaf and loss.requires_grad else value)
+        if not value.ndim:
+            self._fresh_losses.append(value)
+        elif value.numel() == 1:
+            self._fresh_losses.append(value.reshape(()))
 
     def note_optimizer_step(self, optimizer: Optimizer) -> list[Tensor]:
         """Returns the losses since the last optimizer step."""
@@ -160,12 +168,6 @@ class StepWindow:
         else:
             step = self.current
             step.recorder, step.losses = None, [loss.detach() for loss in step.losses]
-
-    def _start_window(self) -> None:
-        self._has_stepped, self._is_complete, self._windows = False, True, self._windows + 1
-        self.steps.clear()
-        if self.backup is not None:
-            self.backup.save()
 
 
 def _versions(args: tuple[Any, ...]) -> list[int]:

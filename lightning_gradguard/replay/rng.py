@@ -23,7 +23,7 @@ class RandomState:
     __slots__ = ("_cpu", "_device", "_host", "_on_device")
 
     def __init__(self, device: torch.device | None, host: bool = True) -> None:
-        self._cpu, self._device = _CPU.get_state(), device
+        self._cpu, self._device = _CPU.clone_state(), device
         self._host = _host_state() if host else None
         self._on_device = None if device is None else getattr(torch, device.type).get_rng_state(device)
 
@@ -31,7 +31,7 @@ class RandomState:
         """Tensors, numbers and containers, which `weights_only=True` loads."""
         host = self._host and [self._host[0], json.dumps(self._host[1], default=np.ndarray.tolist)]
         return {
-            "cpu": self._cpu,
+            "cpu": self._cpu.get_state(),
             "device": self._on_device,
             "device_type": self._device and self._device.type,
             "host": host,
@@ -41,7 +41,7 @@ class RandomState:
     def from_plain(cls, plain: dict[str, Any], device: torch.device) -> "RandomState":
         """The stream of another kind of device is left out."""
         state = cls(with_own_stream(device) if device.type == plain["device_type"] else None, host=False)
-        state._cpu, state._on_device = plain["cpu"], plain["device"]
+        state._cpu, state._on_device = torch.Generator().set_state(plain["cpu"]), plain["device"]
         state._host = plain["host"] and (plain["host"][0], json.loads(plain["host"][1]))
         return state
 
@@ -63,7 +63,7 @@ class RandomState:
             now._restore()
 
     def _restore(self) -> None:
-        _CPU.set_state(self._cpu)
+        _CPU.set_state(self._cpu.get_state())
         if self._host is not None:
             random.setstate(self._host[0])
             np.random.set_state(self._host[1])

@@ -1,9 +1,12 @@
 """The interface between the engine and the detector of one symptom."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
+
+from torch.optim import Optimizer
 
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.options import Options
@@ -54,7 +57,7 @@ class Detector:
 
     #: What it looks for, in the words of the closing summary.
     subject = ""
-    #: Whether `observe` is to be called. It then runs on every step, and has to be cheap on a healthy one.
+    #: Whether `observe` is to be called. It may then run on every step, and has to be cheap on a healthy one.
     observes = False
 
     def __init__(self, parts: Parts) -> None:
@@ -74,8 +77,12 @@ class Detector:
     def before_step(self) -> Recording:
         return Recording.NONE
 
+    def quiet_up_to(self, optimizer: Optimizer) -> float:
+        """The highest loss at which `observe` may miss a step that has only live gradients and needs no attention."""
+        return math.inf
+
     def observe(self, reading: GradientReading) -> None:
-        """See every reading. Its losses are this rank's own, so it makes no collective, and posts to the outbox."""
+        """See a reading. Its losses are this rank's own, so it makes no collective, and posts to the outbox."""
 
     def check(self, reading: GradientReading) -> bool:
         """Judge the gradients before an optimizer step, on every rank. True keeps them from the later detectors."""

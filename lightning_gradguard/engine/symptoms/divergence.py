@@ -44,9 +44,12 @@ class Divergence(Detector):
         if not self.host.position.step:
             self.state.growths.clear()
 
+    def quiet_up_to(self, optimizer: Optimizer) -> float:
+        growth = self._growths.get(id(optimizer))
+        return -math.inf if growth is None else growth.quiet_up_to
+
     def observe(self, reading: GradientReading) -> None:
-        growth = self._growths.get(id(reading.optimizer))
-        if reading.loss is None or (growth is not None and growth.is_quiet(reading.loss)):
+        if reading.loss is None or reading.loss <= self.quiet_up_to(reading.optimizer):
             return
         norm, optimizer = math.hypot(*reading.norms), reading.optimizer
         if isinstance(optimizer, LBFGS):
