@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import os
 import re
 import sys
 from pathlib import Path
@@ -16,6 +17,8 @@ from lightning_gradguard.compat import lacks_derivative
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PATHS = sorted((Path(__file__).parent / "cases").glob("*/*.py"))
+# "cuda", "mps", or "strict" for the stand-in of `scripts/strict_device.py`.
+ACCELERATOR = os.environ.get("CASES_ON", "cpu")
 # Its codes are digits of one packed index, and no surrogate of `%` takes them apart again.
 NO_SOUND_REPAIR = "fsq_codes_from_indices"
 # A replay proves a cut or a NaN gradient by changing one operation. These faults lie in the update, and have none.
@@ -38,7 +41,23 @@ def case(request):
     spec = importlib.util.spec_from_file_location(f"case_{path.stem}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    if ACCELERATOR != "cpu":
+        skip_unless_it_runs(module)
     return module
+
+
+def skip_unless_it_runs(case):
+    """Many cases were written for the CPU alone, and fail on another device with or without a guard."""
+    for fixed in (False, True):
+        error = Training(case, fixed=fixed, steps=2).error
+        if error and not lacks_derivative(error) and type(error) is not getattr(case, "RAISES", None):
+            pytest.skip(f"without a guard it fails on {ACCELERATOR}: {error!r:.100}")
+
+
+def placement():
+    if ACCELERATOR != "strict":
+        return {"accelerator": ACCELERATOR, "devices": 1}
+    return importlib.import_module("scripts.strict_device").trainer_options()
 
 
 class Training(L.Callback):
@@ -47,7 +66,7 @@ class Training(L.Callback):
         self.model, loader = case.build(fixed) if case.SYMPTOM else case.build()
         self.losses, self.error, self.may_crash = [], None, case.SYMPTOM == "missing"
         self.raises = getattr(case, "RAISES", None)
-        options = QUIET | {"max_steps": steps or getattr(case, "STEPS", 40), "max_epochs": -1, "accelerator": "cpu"}
+        options = QUIET | {"max_steps": steps or getattr(case, "STEPS", 40), "max_epochs": -1} | placement()
         try:
             L.Trainer(callbacks=[*callbacks, self], **options | getattr(case, "TRAINER", {})).fit(self.model, loader)
         except Exception as error:
@@ -63,7 +82,7 @@ class Training(L.Callback):
 
     def assert_same_as(self, other):
         runs = [
-            [torch.tensor(run.losses), *filter(torch.is_tensor, run.model.state_dict().values())]
+            [torch.tensor(run.losses), *(t.cpu() for t in run.model.state_dict().values() if torch.is_tensor(t))]
             for run in (self, other)
         ]
         assert_same(*runs)

@@ -65,7 +65,7 @@ def test_an_overflow_continues_one_high_step_only_as_the_run_begins(losses, expe
 def test_a_step_is_quiet_only_at_a_known_level_and_outside_a_streak():
     assert [followed(CALM)[0].quiet_up_to >= loss for loss in (9.0, 11.0, float("nan"))] == [True, False, False]
     assert followed(CALM[:2])[0].quiet_up_to < 1.0
-    assert not followed([*CALM, 50.0])[0].quiet_up_to >= 1.0
+    assert followed([*CALM, 50.0])[0].quiet_up_to < 1.0
 
 
 def test_the_weights_are_watched_for_a_while_after_each_factor_of_ten():

@@ -10,18 +10,12 @@ from training import Net, data, fit, healthy, leaky_root, rounded, thresholded, 
 from lightning_gradguard import GradGuard
 
 
-class Resident(Net):
-    def cpu(self):
-        """Lightning moves a model home after a fit, which this device cannot do in place."""
-        return self
-
-
-class Penalised(Resident):
+class Penalised(Net):
     def training_step(self, batch, batch_idx):
         return self.loss(batch) + 1e-3 * sum(each.square().sum() for each in self.parameters())
 
 
-class HeadLeftOut(Resident):
+class HeadLeftOut(Net):
     def configure_optimizers(self):
         return torch.optim.SGD(self.first.parameters(), lr=0.02)
 
@@ -40,10 +34,10 @@ def host_scores(h, x):
 
 REPAIRING = {"on_dead": "straight_through", "on_partial": "straight_through", "on_nonfinite": "safe_backward"}
 SCENARIOS = {
-    **{each.__name__: (Resident, each, {}) for each in (healthy, rounded, thresholded)},
-    **{each.__name__: (Resident, each, {}) for each in (host_index, host_one_hot, host_scores)},
-    "masked": (Resident, leaky_root, {"zero_in": [4]}),
-    "bad_data": (Resident, healthy, {"nan_in": [4]}),
+    **{each.__name__: (Net, each, {}) for each in (healthy, rounded, thresholded)},
+    **{each.__name__: (Net, each, {}) for each in (host_index, host_one_hot, host_scores)},
+    "masked": (Net, leaky_root, {"zero_in": [4]}),
+    "bad_data": (Net, healthy, {"nan_in": [4]}),
     "hidden": (Penalised, thresholded, {}),
     "stalled": (HeadLeftOut, healthy, {}),
 }
