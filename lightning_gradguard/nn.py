@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from lightning_gradguard.compat import own_buffers, own_parameters, registries
 from lightning_gradguard.surrogates import is_tracing_to_torchscript, soft_bucket, soft_round, straight_through
 
 __all__ = ["Bins", "Discretizer", "OneHot", "Round", "Sign", "Threshold"]
@@ -43,7 +44,8 @@ class Discretizer(torch.nn.Module):
         [1.0]
     """
 
-    _temperature: float
+    _temperature: float = 1.0
+    _passes_temperature: bool = False
 
     def __init__(
         self,
@@ -60,7 +62,10 @@ class Discretizer(torch.nn.Module):
             raise TypeError(f"`soft` must be callable or None, got {soft!r}")
         self._hard, self._soft = hard, soft
         self._passes_temperature = _requires_temperature(soft)
-        self.mode, self.temperature = mode, temperature
+        self.mode = mode
+        # Not through the property, and not by default, since a subclass may have a `temperature` of its own.
+        if self._checked(temperature) != 1:
+            self._temperature = float(temperature)
 
     @property
     def mode(self) -> str:
@@ -74,26 +79,37 @@ class Discretizer(torch.nn.Module):
         self._mode = name
 
     @property
-    def temperature(self) -> float:
-        return self._temperature
+    def temperature(self) -> Any:
+        tables = (vars(self), *registries(vars(self)))
+        return next((table["temperature"] for table in tables if "temperature" in table), self._temperature)
 
     @temperature.setter
-    def temperature(self, temperature: float) -> None:
-        if isinstance(temperature, bool) or not isinstance(temperature, Real):
-            raise TypeError(f"`temperature` must be a plain number, got {temperature!r}")
-        if not 0 < float(temperature) < math.inf:
-            raise ValueError(f"`temperature` must be finite and above 0, got {temperature!r}")
-        if temperature != 1 and not self.has_temperature:
-            raise ValueError(
-                f"`temperature` must be 1 unless `soft` takes it, got {temperature!r}. "
-                "Give `soft` an argument `temperature` without a default"
-            )
-        self._temperature = float(temperature)
+    def temperature(self, temperature: Any) -> None:
+        if type(self).__module__ != __name__ and not _is_width(temperature):
+            vars(self)["temperature"] = temperature
+        else:
+            vars(self).pop("temperature", None)
+            self._temperature = self._checked(temperature)
 
     @property
     def has_temperature(self) -> bool:
-        """Whether the surrogate can follow a temperature. A subclass is trusted to read it."""
-        return self._passes_temperature or type(self) is not Discretizer
+        """Whether the surrogate can follow a temperature.
+
+        A subclass is trusted to read it, unless it keeps something else under that name, such as a parameter.
+        """
+        is_taken = any("temperature" in table for table in (vars(self), *registries(vars(self))))
+        return not is_taken and (self._passes_temperature or type(self) is not Discretizer)
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        if name == "temperature":
+            # torch refuses a name that is an attribute already, unless it is a parameter's.
+            own_parameters(self).setdefault(name, None)
+        super().register_parameter(name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        if name == "temperature":
+            own_buffers(self).setdefault(name, None)
+        super().register_buffer(name, tensor, persistent)
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, torch.fx.Proxy) and _is_inside(self, getattr(x.tracer, "root", None)):
@@ -115,9 +131,21 @@ class Discretizer(torch.nn.Module):
                 f"lightning_gradguard reads up to version {_PICKLE_VERSION}. Upgrade it."
             )
         if version == 0:
-            # These layers had no temperature, unless a subclass kept its own, which the property would hide.
-            state |= {"_temperature": state.pop("temperature", 1.0), "_passes_temperature": False}
+            # These layers had no temperature, unless a subclass kept its own.
+            state |= {"_temperature": state.pop("temperature")} if _is_width(state.get("temperature")) else {}
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+    def _checked(self, temperature: Any) -> float:
+        if isinstance(temperature, bool) or not isinstance(temperature, Real):
+            raise TypeError(f"`temperature` must be a plain number, got {temperature!r}")
+        if not _is_width(temperature):
+            raise ValueError(f"`temperature` must be finite and above 0, got {temperature!r}")
+        if temperature != 1 and not self._passes_temperature and type(self) is Discretizer:
+            raise ValueError(
+                f"`temperature` must be 1 unless `soft` takes it, got {temperature!r}. "
+                "Give `soft` an argument `temperature` without a default"
+            )
+        return float(temperature)
 
     def _discretize(self, x: Tensor) -> Tensor:
         if self._mode == "soft" and self.training:
@@ -306,6 +334,10 @@ def _constants(like: Tensor, numbers: Sequence[float]) -> Tensor:
         # `new_tensor` would warn, and tie the trace to one device.
         return torch.stack([like.new_full((), number) for number in numbers])
     return like.new_tensor(numbers)
+
+
+def _is_width(temperature: Any) -> bool:
+    return isinstance(temperature, Real) and not isinstance(temperature, bool) and 0 < float(temperature) < math.inf
 
 
 def _requires_temperature(soft: Callable[..., Tensor] | None) -> bool:

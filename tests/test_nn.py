@@ -269,3 +269,34 @@ def test_a_traced_straight_through_keeps_any_value_exactly(trace, dtype):
 def test_a_layer_can_be_exported(make):
     model, x = nn.Sequential(make()), torch.randn(5, 4)
     assert_same(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        lambda layer: setattr(layer, "temperature", torch.nn.Parameter(torch.tensor(2.0))),
+        lambda layer: layer.register_buffer("temperature", torch.tensor(2.0)),
+        lambda layer: setattr(layer, "temperature", torch.tensor(2.0)),
+    ],
+)
+def test_a_subclass_may_keep_a_tensor_of_its_own_named_temperature(own):
+    class Scaled(Threshold):
+        def forward(self, x):
+            return super().forward(x) * self.temperature
+
+    own(layer := Scaled())
+    x = torch.tensor([0.5], requires_grad=True)
+    [slope], [plain] = (torch.autograd.grad(each(x), x) for each in (copy.deepcopy(layer), Threshold()))
+    assert (slope, layer.has_temperature) == (2 * plain, False)
+
+
+def test_a_subclass_keeps_a_temperature_that_it_had_before_the_constructor():
+    class InClass(Discretizer):
+        temperature = 0.5
+
+    class Early(Discretizer):
+        def __init__(self, hard):
+            self.temperature = 0.5
+            super().__init__(hard)
+
+    assert [kind(torch.round).temperature for kind in (InClass, Early)] == [0.5, 0.5]
