@@ -1,6 +1,7 @@
 """Draws modules against steps, coloured by gradient norm."""
 
 import io
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import takewhile
@@ -130,11 +131,24 @@ def _labels(modules: Sequence[str], bands: Sequence[range]) -> tuple[str, list[s
         # The last shared part stays, since it is often the name of the list that the next part indexes.
         shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels)][:-1]
     names = [".".join(modules[band[0]].split(".")[len(shared) :]) for band in bands]
-    labels = list(map(_shortened, names))
+    counts = Counter(part for module in modules for part in set(module.split(".")))
+    labels = [_shortened(_without_common_parts(name, counts)) for name in names]
     if len(set(labels)) < len(labels):
         labels = [f"{row + 1}: {label}" for row, label in enumerate(labels)]
     more = [f" +{len(band) - 1} more" if len(band) > 1 else "" for band in bands]
     return ".".join(shared), [label + rest for label, rest in zip(labels, more, strict=True)]
+
+
+def _without_common_parts(name: str, counts: Counter[str]) -> str:
+    """Leave out what the most modules have in their names, until it fits. An index is what tells layers apart."""
+    parts = name.split(".")
+    words = [index for index, part in enumerate(parts) if not part.isdigit()]
+    for index in sorted(words, key=lambda index: -counts[parts[index]])[:-1]:
+        if len(name) <= _LABEL_WIDTH:
+            break
+        parts[index] = "~"
+        name = ".".join(part for place, part in enumerate(parts) if parts[max(place - 1, 0) : place + 1] != ["~", "~"])
+    return name
 
 
 def _shortened(label: str) -> str:

@@ -47,6 +47,14 @@ def test_long_names_get_short_and_distinct_labels(modules):
     assert max(map(len, labels)) < 60
 
 
+def test_a_label_keeps_the_index_and_the_rare_parts_of_a_name():
+    long = "model.bert.encoder.layer.{}.attention.self.{}.lora_A.default"
+    modules = [*(long.format(index, part) for index in range(12) for part in ("query", "value")), "head"]
+    labels = [label.get_text() for label in draw(live(modules), []).axes[0].get_yticklabels()]
+    assert (labels[0][:4], labels[-1]) == ("~.0.", "head")
+    assert {"11", "value"} <= set(labels[-2].split("."))
+
+
 def test_each_symptom_has_its_own_mark():
     findings = [
         Finding("zero", "warning", ("a.weight",), step=1),
