@@ -155,7 +155,10 @@ class PythonState(compat.LineTracer):
         if line.sets_by_name:
             attributes = attributes | line.names | {key for key in keys if type(key) is str}
         for item, is_held in reachable([*own, *held], line, keys):
-            if what := snapshots.irreversible(item, line, is_held or any(item is root for root in held)):
+            lasts = is_held or any(item is root for root in held)
+            if not lasts and snapshots.is_borrowed(item):
+                continue
+            if what := snapshots.irreversible(item, line, lasts):
                 self._undo.refuse(what)
             elif snapshots.is_bound_mutator(item):
                 self._save_contents(item.__self__, line)

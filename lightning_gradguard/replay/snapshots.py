@@ -1,7 +1,9 @@
 """For each kind of Python object: how to put it back, or why that cannot be done."""
 
 import array
+import ctypes
 import io
+import mmap
 import os
 import random
 import re
@@ -53,6 +55,19 @@ def might_change(item: Any, line: Line) -> bool:
     if issubclass(kind, np.ndarray):
         return bool(item.flags.writeable and (line.mutates or item.nbytes <= _SMALL_ARRAY_BYTES))
     return issubclass(kind, CONTAINERS) and (line.mutates or (line.looks_inside and issubclass(kind, defaultdict)))
+
+
+def is_borrowed(item: Any) -> bool:
+    """Whether it is an array over a bare address, whose memory may be freed while the array lives."""
+    if not issubclass(type(item), np.ndarray):
+        return False
+    while isinstance(item, (np.ndarray, memoryview)):
+        if isinstance(item, np.ndarray) and item.flags.owndata:
+            return False
+        item = item.base if isinstance(item, np.ndarray) else item.obj
+    if isinstance(item, ctypes.Array):
+        return not (item._b_needsfree_ or item._objects)
+    return not isinstance(item, (torch.Tensor, bytearray, array.array, mmap.mmap))
 
 
 def is_bound_mutator(item: Any) -> bool:
