@@ -42,6 +42,7 @@ NON_REENTRANT_CHECKPOINT = (
     torch.utils.checkpoint,
     f"{_GENERATOR}_impl" if hasattr(torch.utils.checkpoint, f"{_GENERATOR}_impl") else _GENERATOR,
 )
+_COND = _found("ops.higher_order.cond")
 _TABLES = (dict, OrderedDict)
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
 
@@ -206,6 +207,15 @@ def compiled_graphs() -> int:
     """How many graphs this process has compiled."""
     utils = sys.modules.get("torch._dynamo.utils")
     return int(utils.counters.get("stats", {}).get("unique_graphs", 0)) if utils else 0
+
+
+def is_raw_cond(func: Any, args: tuple[Any, ...]) -> bool:
+    """Whether it is a `torch.cond` whose branches have not been compiled, as happens inside `eager()`."""
+    return func is _COND and not isinstance(args[1], torch.fx.GraphModule)
+
+
+def has_dispatch_mode() -> bool:
+    return _torch.utils._python_dispatch._get_current_dispatch_mode() is not None
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:

@@ -61,7 +61,20 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling() or compat.in_function_transform():
             return func(*args, **(kwargs or {}))
+        if compat.is_raw_cond(func, args):
+            return self._branch(*args)
         return self.intercept(func, args, kwargs or {})
+
+    def _branch(self, condition: Any, if_true: Any, if_false: Any, operands: tuple[Any, ...]) -> Any:
+        """torch cannot differentiate a `cond` that it has not compiled, and compiles none in a replay."""
+        if not compat.has_dispatch_mode():
+            # A real step keeps the zero gradients of the other branch, which DDP and momentum depend on.
+            with torch.compiler.set_stance("default"):
+                return torch.cond(condition, if_true, if_false, operands)
+        with compat.without_modes():
+            taken = if_true if condition else if_false
+        with self:
+            return taken(*operands)
 
     def intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
