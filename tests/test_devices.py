@@ -4,12 +4,13 @@ import ctypes
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from processes import SCRIPTS, python
 from torch import nn
-from training import Net, data, fit, fp16, warnings_in
+from training import Net, data, fit, fp16, leaky_root, warnings_in
 
 from lightning_gradguard import GradGuard
 from lightning_gradguard.callbacks.collectives import StrategyRanks
@@ -73,6 +74,56 @@ def test_a_kernel_that_fills_empty_memory_unseen_is_not_blamed():
     finally:
         torch.use_deterministic_algorithms(False)
     assert [finding.cause.kind for finding in guard.findings] == ["nonfinite_input"]
+
+
+def test_an_array_over_a_bare_address_is_not_written_after_a_replay():
+    # In a process of its own, since writing into freed memory ends it.
+    script = """
+import ctypes, numpy as np
+from training import *
+
+def view(t):
+    return np.ctypeslib.as_array((ctypes.c_float * t.numel()).from_address(t.data_ptr()))
+
+class Twice(torch.autograd.Function):
+    def twice(ctx, x):
+        x, out = x.contiguous(), torch.empty(x.shape)
+        view(out)[:] = view(x) * 2
+        return out
+
+    forward = backward = staticmethod(twice)
+
+guard = GradGuard(on_nonfinite="skip")
+fit(Net(lambda h, x: Twice.apply(h).log()), guard, steps=20)
+print([(each.cause.op, each.certainty) for each in guard.findings])
+"""
+    Path("kernel.py").write_text(script)
+    assert python("kernel.py")[0].splitlines()[-1] == "[('log', 'confirmed')]"
+
+
+def test_a_repair_before_a_cond_keeps_the_zero_gradient_of_the_other_branch():
+    class Branching(Net):
+        def __init__(self):
+            super().__init__()
+            self.other = nn.Linear(8, 1)
+
+        def forward(self, x):
+            head, other = self.head, self.other
+            return torch.cond(x.abs().sum() > 0, lambda h: head(h), lambda h: other(h), (self.first(x).round(),))
+
+    model, guard = Branching(), GradGuard(on_dead="straight_through")
+    fit(model, guard)
+    assert [(each.certainty, each.action) for each in warnings_in(guard)] == [("confirmed", "straight_through")]
+    assert (bool(model.first.weight.grad.any()), bool(model.other.weight.grad.any())) == (True, False)
+
+
+def test_an_overflow_after_a_redone_step_is_left_to_the_scaler():
+    guard = GradGuard(on_nonfinite="safe_backward")
+    trainer = fit(
+        Net(leaky_root), guard, loader=data(zero_in=range(8)), steps=40, **fp16(init_scale=2.0**10, growth_interval=1)
+    )
+    assert trainer.precision_plugin.scaler.get_scale() < 2.0**30
+    assert [(each.cause.kind, each.action) for each in warnings_in(guard)] == [("masked_nonfinite", "safe_backward")]
 
 
 def test_ranks_agree_through_an_all_gather_that_joins_its_rows():

@@ -38,7 +38,7 @@ _LBFGS = "LBFGS moves the weights between the gradients of one step, so a step c
 class NonFiniteGradients(Detector):
     """A bad step is recorded in a replay at once, before its update, and a second replay proves the cause."""
 
-    subject = "NaN and inf"
+    subject = "NaN or inf"
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
@@ -116,6 +116,7 @@ class NonFiniteGradients(Detector):
                 for draft in drafts
             ]
         if is_redone:
+            self._overflows.all_finite()
             self.progress.redone_steps += 1
             self.progress.skips_in_a_row.pop(key_of(self.host, reading.optimizer), None)
         elif policy != "warn":

@@ -47,8 +47,10 @@ class Overflows:
         self._progress.overflows += 1
         losses = [loss for step in self._window.steps for loss in step.losses]
         is_certain = not all(loss.isfinite().all() for loss in losses) or self._record_shows_fault(names)
-        if host.ranks.highest([is_certain])[0] or self._progress.overflow_is_fault:
-            self._progress.overflow_is_fault = True
+        is_certain = bool(host.ranks.highest([is_certain])[0])
+        if is_certain or self._progress.overflow_is_fault:
+            # The fault of the step before may be gone, and this step overflow like any other.
+            self._progress.overflow_is_fault, self.is_in_doubt = True, not is_certain
             return min(scale, 1.0)
         if host.can.hides_loss_scale or (scale > 1 and scale * _SUSPICIOUS_FALL > self._progress.best_scale):
             return None
