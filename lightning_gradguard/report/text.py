@@ -93,7 +93,8 @@ def coverage(
         + (f" for {subjects}" if steps and checked else "")
     ]
     parts.append(", ".join(_counted(count, noun) for noun, count in totals.items() if count) or "no warning")
-    parts += [f"not checked: {what} ({why})" for what, why in unchecked.items()]
+    if unchecked:
+        parts.append("not checked: " + ", ".join(f"{what} ({why})" for what, why in unchecked.items()))
     return printable("GradGuard: " + "; ".join(parts))
 
 
