@@ -1,6 +1,7 @@
 """Traces one step without a Trainer."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
@@ -16,6 +17,8 @@ from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.replay.rng import RandomState
 from lightning_gradguard.replay.runner import Run
+
+_FABRIC_WRAPPERS = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
 
 
 def diagnose(
@@ -34,7 +37,8 @@ def diagnose(
         ignore: A glob or globs on the names of parameters that are never reported.
 
     Returns:
-        The warnings, then the notes on idle parameters. It is empty when every parameter has a finite gradient.
+        The warnings, then the notes on idle parameters. It is empty when every parameter has a finite gradient, or
+        only waits for a weight that starts at zero, as in a fresh LoRA layer.
 
     Example:
         >>> import torch
@@ -76,4 +80,7 @@ class _OneStep(Host):
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
             raise TypeError(f"`step` must return the loss as a tensor with one element, got {got}")
+        # Fabric's modules refuse a backward pass that does not say that it comes from `fabric.backward`.
+        for wrappers in filter(None, map(sys.modules.get, _FABRIC_WRAPPERS)):
+            run.shield.undo.set_item(vars(wrappers), "_in_fabric_backward", True)
         run.backward(loss)

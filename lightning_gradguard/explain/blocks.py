@@ -48,6 +48,8 @@ class Block:
     is_partly_flat: bool = False
     #: For a product with a zero, whether a rounding made that zero.
     rounded_away: bool = False
+    #: Whether the zero is a weight that has a gradient, as in a fresh LoRA layer, and so ends with the next update.
+    opens_soon: bool = False
 
 
 class Judge:
@@ -169,8 +171,9 @@ class Judge:
                 values = f"{counted(rounding.outputs[0].size)} {rounding.inputs[0].value.range}"
                 evidence += f": `{rounding.op}` makes zero of {values}"
             return Block(Effect.WITNESS, evidence, "zero_factor", makers, rounded_away=rounding is not None)
+        is_initial = bool(deciders) and all(origin.is_parameter for origin in origins)
         factor = "a zero that can still move" if deciders else "a zero from the batch or a schedule"
-        return Block(Effect.IDLE, f"multiplied by {factor} in `{call.op}`", zero_makers=makers)
+        return Block(Effect.IDLE, f"multiplied by {factor} in `{call.op}`", zero_makers=makers, opens_soon=is_initial)
 
     def _flat(self, call: Call, edge: Edge, result: Value, kind: Kind) -> Block:
         rivals = [self.sources(other.value) for other in call.inputs if other is not edge]

@@ -24,6 +24,7 @@ class Idle:
 
     reason: str
     cause: Cause | None = None
+    ends_soon: bool = False
 
 
 @dataclass
@@ -108,7 +109,7 @@ def _idle(found: list[Routes], read: bool, live_when_eager: bool) -> Idle:
     if shut is None:
         return Idle("the paths to the loss cancel, or the gradient is cleared before the optimizer step")
     call, block = shut
-    return Idle(block.evidence + _where(call))
+    return Idle(block.evidence + _where(call), ends_soon=block.opens_soon)
 
 
 def faults_on_paths(firsts: dict[str, Hop], waiting: dict[str, Block]) -> list[Fault]:

@@ -104,7 +104,7 @@ class DeadGradients(CutDetector):
     def examine(self, recorder: Recorder, outcome: Outcome, replay: Replay | NoReplay) -> list[DraftFinding]:
         trained = [name for name, tensor in self.index.requiring_grad().items() if tensor.numel()]
         dead = {name: outcome.verdicts[name] for name in trained if outcome.verdicts[name] in (MISSING, ZERO)}
-        return _explained(recorder, dead, self._circumstances(dead), replay) if dead else []
+        return _explained(recorder, dead, self._circumstances(dead), replay, is_only_step=True) if dead else []
 
     def finish(self, completed: bool) -> None:
         """Note the parameters that have not been looked at."""
@@ -209,7 +209,11 @@ class DeadGradients(CutDetector):
 
 
 def _explained(
-    recorder: Recorder, dead: Mapping[str, int], known: Circumstances, replay: Replay | NoReplay
+    recorder: Recorder,
+    dead: Mapping[str, int],
+    known: Circumstances,
+    replay: Replay | NoReplay,
+    is_only_step: bool = False,
 ) -> list[DraftFinding]:
     """A warning for each cause with a witness, then a note for each reason to be idle."""
     if recorder.record.failure:
@@ -226,7 +230,9 @@ def _explained(
             idle.update(dict.fromkeys(names, unused(read=True)))
     notes: dict[tuple[Idle, Symptom], list[str]] = defaultdict(list)
     for name in sorted(idle, key=order.__getitem__):
-        notes[idle[name], SYMPTOMS[dead[name]]].append(name)
+        # In a fit, the streak has shown that it did not end.
+        if not (is_only_step and idle[name].ends_soon):
+            notes[idle[name], SYMPTOMS[dead[name]]].append(name)
     for (why, symptom), names in notes.items():
         note = Finding(
             symptom, "note", tuple(names), cause=why.cause, certainty="suspected" if why.cause else "unexplained"
