@@ -82,6 +82,16 @@ def test_the_warmup_callback_can_be_set_in_yaml(monkeypatch, tmp_path):
     assert not torch.equal(cli.model.first.weight, Net().first.weight)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_yaml_may_leave_ignore_empty_and_write_a_count_with_an_exponent(monkeypatch, tmp_path):
+    options = {"ignore": None, "max_skips": "1e3", "on_partial": False, "on_stalled": False}
+    cli = run_cli("GradGuard", options, monkeypatch, tmp_path)
+    assert [finding.cause.op for finding in cli.trainer.callbacks[0].findings] == ["round"]
+    (tmp_path / "config.yaml").unlink()
+    cli = run_cli("DiscretizationWarmup", {"until_step": "1e3"}, monkeypatch, tmp_path, layer=True)
+    assert not torch.equal(cli.model.first.weight, Net().first.weight)
+
+
 def numbers(text):
     return [float(number) for number in re.findall(r"nan|\d\.\d{3}", text)]
 
