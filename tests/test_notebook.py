@@ -53,7 +53,7 @@ def test_a_warning_is_one_output(outputs):
 
 def test_the_line_of_the_cell_is_named_and_quoted(outputs):
     message = "".join(output["text"] for output in outputs["message"])
-    assert re.search(r"\b7 in middle\n +return \(h \* 5\)\.round\(\)\n", message)
+    assert re.search(r"cell In\[1\], \S+:7 in middle\n +return \(h \* 5\)\.round\(\)\n", message)
 
 
 @pytest.mark.parametrize("cell", ["plot", "inline"])

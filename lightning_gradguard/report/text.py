@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -146,12 +147,22 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def _cell_of(file: str) -> str:
+    """A notebook gives each cell a temporary file, whose name means nothing to its user."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name = getattr(getattr(shell, "compile", None), "format_code_name", lambda file: None)(file)
+    return f"cell {name[-1]}, " if name else ""
+
+
 def _location(cause: Cause) -> list[str]:
     frames = [index for index, frame in enumerate(cause.stack) if (frame.file, frame.line) == (cause.file, cause.line)]
     if not frames:
         return [f"in `{cause.module}`"] if cause.module else []
     frame, innermost = cause.stack[frames[-1]], cause.stack[-1]
-    lines = [f"{short_location(cause)} in {frame.function}" + (f" (module `{cause.module}`)" if cause.module else "")]
+    lines = [
+        f"{_cell_of(frame.file)}{short_location(cause)} in {frame.function}"
+        + (f" (module `{cause.module}`)" if cause.module else "")
+    ]
     if frame.source:
         lines.append(
             "    " + (frame.source if len(frame.source) <= _SOURCE_WIDTH else frame.source[:_SOURCE_WIDTH] + "...")
