@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_gradguard import compat
+from lightning_gradguard.compat import distributed
 from lightning_gradguard.engine.host import Ranks
 
 _T = TypeVar("_T")
@@ -59,13 +59,13 @@ class StrategyRanks(Ranks):
     def first_to(self, event: str) -> int:
         if not self._has_group:
             return self.rank
-        return int(compat.default_store().compare_set(f"gradguard/{self._number}/{event}", "", str(self.rank)))
+        return int(distributed.default_store().compare_set(f"gradguard/{self._number}/{event}", "", str(self.rank)))
 
     @override
     def all_reach(self, event: str) -> bool:
         if not self._has_group:
             return False
-        store, key = compat.default_store(), f"gradguard/{self._number}/reached/{event}"
+        store, key = distributed.default_store(), f"gradguard/{self._number}/reached/{event}"
         count, deadline = store.add(key, 1), time.monotonic() + _PATIENCE_SECONDS
         while count < self.size and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)

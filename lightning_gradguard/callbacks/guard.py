@@ -5,9 +5,10 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_gradguard import compat, policies
+from lightning_gradguard import policies
 from lightning_gradguard.callbacks.base import Callback
 from lightning_gradguard.callbacks.lightning_host import LightningHost, host_of
+from lightning_gradguard.compat import compiler
 from lightning_gradguard.detect.lifecycle import Lifecycle
 from lightning_gradguard.engine.engine import Engine
 from lightning_gradguard.engine.options import Options, checked
@@ -116,7 +117,7 @@ class GradGuard(Callback):
         if host.can.manual_optimization:
             # These then run inside `training_step`, where the compiler would trace them.
             for hook in ("before_backward", "before_optimizer_step"):
-                setattr(engine, hook, compat.never_compiled(getattr(engine, hook)))
+                setattr(engine, hook, compiler.never_compiled(getattr(engine, hook)))
         engine.start()
         host.route_steps_through(engine)
         self._host, self._engine = host, engine

@@ -9,11 +9,12 @@ import torch
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_gradguard import compat, policies
+from lightning_gradguard import policies
 from lightning_gradguard.callbacks import internals
 from lightning_gradguard.callbacks.base import Callback
 from lightning_gradguard.callbacks.guard import GradGuard
 from lightning_gradguard.callbacks.lightning_host import host_of
+from lightning_gradguard.compat import compiler
 from lightning_gradguard.engine.module_stats import ModuleStats
 from lightning_gradguard.pickling.mailbox import Mailbox
 from lightning_gradguard.report import jsonl
@@ -72,7 +73,7 @@ class GradientMonitor(Callback):
             self._guard._listeners.append(self._stats.add)
 
     @override
-    @compat.never_compiled
+    @compiler.never_compiled
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         if self._stats is not None and self._guard is None:
             self._stats.read(optimizer)

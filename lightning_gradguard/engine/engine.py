@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradguard import compat, policies
+from lightning_gradguard.compat import compiler
 from lightning_gradguard.detect.lifecycle import Stage
 from lightning_gradguard.detect.verdicts import NONFINITE, are_plain, is_healthy
 from lightning_gradguard.engine import gradients
@@ -253,7 +254,7 @@ class Engine:
         is_first, self._is_first_step = self._is_first_step, False
         replays = self._replayer.refusal is None and not self._state.progress.replay_failed
         # A fault in the first step may leave no next one to record, and whether it can be replayed is not known yet.
-        if is_first and not self._replayer.is_compiled and not (replays and compat.may_compile()):
+        if is_first and not self._replayer.is_compiled and not (replays and compiler.may_compile()):
             wanted = max(wanted, Recording.FLOW if self._state.checks else Recording.NONFINITE)
         if why := self._replayer.untraceable:
             self._reporter.could_not_check("hidden cuts", why)
@@ -278,7 +279,7 @@ class Engine:
             interceptors.append(step.recorder)
         if self._patcher.treatments:
             interceptors.append(self._patcher)
-        with compat.eager() if self._patcher.treatments else nullcontext():
+        with compiler.eager() if self._patcher.treatments else nullcontext():
             return run_under(interceptors, partial(function, *args))
 
     def _read_and_check(self, optimizer: Optimizer, losses: list[Tensor]) -> None:

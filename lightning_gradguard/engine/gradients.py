@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradguard import compat
+from lightning_gradguard.compat import distributed
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.readings import GradientReading
 
@@ -54,7 +55,7 @@ def reduction_is_stuck(host: Host) -> bool:
     ddp = host.ddp
     if ddp is None or ddp.find_unused_parameters or ddp.static_graph:
         return False
-    return compat.reduction_is_unfinished(ddp)
+    return distributed.reduction_is_unfinished(ddp)
 
 
 def finish_reduction(trained: Iterable[Tensor]) -> None:

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from lightning_gradguard import compat, policies
+from lightning_gradguard import policies
+from lightning_gradguard.compat import compiler
 from lightning_gradguard.detect.lifecycle import Stage
 from lightning_gradguard.detect.verdicts import LIVE
 from lightning_gradguard.engine.host import Host
@@ -79,7 +80,7 @@ class Repairer:
 
     def adopt(self, repair: Repair) -> None:
         self._active.repairs.append(repair)
-        if repair.sites and compat.is_compiled(self._host.model):
+        if repair.sites and compiler.is_compiled(self._host.model):
             self._reporter.say_once(
                 "the training step runs uncompiled while a call site is repaired; edit the source to compile it"
             )

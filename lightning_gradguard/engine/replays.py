@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_gradguard import compat
+from lightning_gradguard.compat import compiler
 from lightning_gradguard.engine.gradients import loss_scale
 from lightning_gradguard.engine.host import Host, Rerun
 from lightning_gradguard.engine.options import Options
@@ -42,12 +43,12 @@ class Replayer:
             self.untraceable = f"this release of torch lacks `{part}`, without which nothing can be traced"
         if self.untraceable:
             self.refusal = NoReplay(self.untraceable)
-        self._has_compiled_module, self._graphs_before = compat.is_compiled(host.model), compat.compiled_graphs()
+        self._has_compiled_module, self._graphs_before = compiler.is_compiled(host.model), compiler.compiled_graphs()
 
     @property
     def is_compiled(self) -> bool:
         """Compiled code is traced in a replay: run eagerly in a real step, it would round differently."""
-        return self._has_compiled_module or compat.compiled_graphs() != self._graphs_before
+        return self._has_compiled_module or compiler.compiled_graphs() != self._graphs_before
 
     def gather(self) -> Gathered:
         """What a replay needs from the other ranks. Every rank must call it."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_gradguard import compat
+from lightning_gradguard.compat import compiler
 from lightning_gradguard.engine.progress import Progress
 from lightning_gradguard.nested import map_tensors, named_tensors, tensors_in, with_new_containers
 from lightning_gradguard.record.recorder import Recorder
@@ -133,7 +134,7 @@ class StepWindow:
         if step.recorder is not None:
             step.losses.append(step.recorder.at_loss(loss))
         else:
-            if self._device is not None and loss.is_cuda and compat.may_compile():
+            if self._device is not None and loss.is_cuda and compiler.may_compile():
                 # A CUDA graph writes its next result over this one.
                 value = value.clone()
             # Without its graph, which is then freed when it would be without the guard.

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning_gradguard import compat
+from lightning_gradguard.compat import interpreter
 
 # A chain of this many is freed well within the smallest common stack of a thread.
 SAFE_NODES = 4000
@@ -48,7 +49,7 @@ class Nodes:
 _WAITING: list[Nodes] = []
 
 
-@compat.SharedSwitch
+@interpreter.SharedSwitch
 @contextmanager
 def without_full_collections() -> Iterator[None]:
     """A growing record would have the garbage collector walk the whole heap again and again. Young cycles still go."""

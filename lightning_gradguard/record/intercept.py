@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from lightning_gradguard import compat
+from lightning_gradguard.compat import compiler, interpreter
 from lightning_gradguard.nested import tensors_in
 from lightning_gradguard.record.graph_release import without_full_collections
 from lightning_gradguard.record.places import Locator, Place, anchored
@@ -61,7 +62,7 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling() or compat.in_function_transform():
             return func(*args, **(kwargs or {}))
-        if compat.is_raw_cond(func, args):
+        if compiler.is_raw_cond(func, args):
             return self._branch(*args)
         return self.intercept(func, args, kwargs or {})
 
@@ -172,7 +173,7 @@ def _constructor(name: str, construct: Callable[..., Any]) -> Callable[..., Any]
     return run
 
 
-@compat.SharedSwitch
+@interpreter.SharedSwitch
 @contextmanager
 def _entry_points_replaced() -> Iterator[None]:
     checkpoints, generator = compat.NON_REENTRANT_CHECKPOINT

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradguard import compat
+from lightning_gradguard.compat import interpreter
 from lightning_gradguard.record.graph import Call, Edge, Range, Value, nonfinite_mask
 from lightning_gradguard.record.graph_release import SAFE_NODES, Nodes
 
@@ -108,7 +109,7 @@ class Joiner:
     def _note_both(
         self, call: Call, number: int, exits: list[tuple[int, Edge]], sent: _Grads, received: _Grads
     ) -> None:
-        tracer = compat.pause_tracer()
+        tracer = interpreter.pause_tracer()
         try:
             self._note_received(call.outputs[0], number, received)
             self._note_sent(call, exits, sent, received)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradguard import compat
+from lightning_gradguard.compat import interpreter
 from lightning_gradguard.nested import numbers_in, tensors_in
 from lightning_gradguard.record.graph import Call, Edge, Positions, Record, Role, Sort, Value
 from lightning_gradguard.record.intercept import Interceptor, Region, Routed
@@ -133,7 +134,7 @@ class Recorder(Interceptor):
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        if compat.is_from_signal_handler(error):
+        if interpreter.is_from_signal_handler(error):
             raise error
         self.record.failure = f"recording failed with {error!r}"
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradguard import compat
+from lightning_gradguard.compat import compiler
 from lightning_gradguard.nested import tensors_in
 from lightning_gradguard.record.intercept import Interceptor, Routed, intercepting
 from lightning_gradguard.record.ops import Op
@@ -31,7 +32,7 @@ class _BlockMode(Interceptor):
         return _uncompiled(self, func, args, kwargs or {})
 
 
-@compat.never_compiled
+@compiler.never_compiled
 def _uncompiled(mode: _BlockMode, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs) if compat.in_function_transform() else mode.intercept(func, args, kwargs)
 
@@ -119,14 +120,14 @@ class _Block(ContextDecorator):
     def __init__(self, kind: type) -> None:
         self._kind = kind
 
-    @compat.never_compiled
+    @compiler.never_compiled
     def __enter__(self) -> None:
         stack, mode = ExitStack(), _THREAD.modes[self._kind]
         if torch.is_grad_enabled() and mode not in compat.active_modes():
             stack.enter_context(intercepting([mode]))
         _THREAD.stacks.append(stack)
 
-    @compat.never_compiled
+    @compiler.never_compiled
     def __exit__(self, *error: object) -> None:
         _THREAD.stacks.pop().close()
 

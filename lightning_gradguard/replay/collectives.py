@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gradguard import compat
+from lightning_gradguard.compat import distributed
 from lightning_gradguard.nested import tensors_in
 
 
@@ -18,9 +18,9 @@ def _repeat_into(output: Tensor, own: Tensor) -> None:
 
 
 def _all_reduce(tensors: list[Tensor], group: Any, reduction: Any, *rest: Any) -> None:
-    if compat.is_sum(reduction):
+    if distributed.is_sum(reduction):
         for tensor in tensors:
-            tensor.mul_(compat.process_group(group).size())
+            tensor.mul_(distributed.process_group(group).size())
 
 
 def _all_gather(outputs: list[list[Tensor]], inputs: list[Tensor], *rest: Any) -> None:
@@ -31,7 +31,7 @@ def _all_gather(outputs: list[list[Tensor]], inputs: list[Tensor], *rest: Any) -
 
 def _reduce_scatter(outputs: list[Tensor], inputs: list[list[Tensor]], group: Any, reduction: Any, *rest: Any) -> None:
     for output, parts in zip(outputs, inputs, strict=True):
-        output.copy_(parts[compat.process_group(group).rank()])
+        output.copy_(parts[distributed.process_group(group).rank()])
     _all_reduce(outputs, group, reduction)
 
 
@@ -45,7 +45,7 @@ def _all_to_all(outputs: list[Tensor], inputs: list[Tensor], *rest: Any) -> None
 
 def _scatter(outputs: list[Tensor], inputs: list[list[Tensor]], group: Any, *rest: Any) -> None:
     for output in outputs:
-        output.copy_(inputs[0][compat.process_group(group).rank()]) if inputs else output.zero_()
+        output.copy_(inputs[0][distributed.process_group(group).rank()]) if inputs else output.zero_()
 
 
 #: Collectives that write into their first argument.
@@ -66,9 +66,11 @@ _FUNCTIONAL: dict[str, Callable[..., Tensor]] = {
     "wait_tensor": lambda own: own,
     "broadcast": lambda own, *rest: own.clone(),
     "all_gather_into_tensor": lambda own, size, group: torch.cat([own] * size),
-    "all_reduce": lambda own, reduction, group: own * (compat.process_group(group).size() if reduction == "sum" else 1),
+    "all_reduce": lambda own, reduction, group: (
+        own * (distributed.process_group(group).size() if reduction == "sum" else 1)
+    ),
     "reduce_scatter_tensor": lambda own, reduction, size, group: (
-        own.chunk(size)[compat.process_group(group).rank()] * (size if reduction == "sum" else 1)
+        own.chunk(size)[distributed.process_group(group).rank()] * (size if reduction == "sum" else 1)
     ),
 }
 
@@ -87,5 +89,5 @@ def answer(name: str, returns: int, args: tuple[Any, ...]) -> Any:
     if name in _FUNCTIONAL:
         return _FUNCTIONAL[name](*args)
     _IN_PLACE[name](*args)
-    work = compat.finished_work(tensors_in(args[:1]))
+    work = distributed.finished_work(tensors_in(args[:1]))
     return (args[0], work) if returns == 2 else work

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from lightning_gradguard import compat
+from lightning_gradguard.compat import interpreter
 from lightning_gradguard.record import places
 from lightning_gradguard.replay import snapshots
 from lightning_gradguard.replay.bytecode import Line, lines_of
@@ -50,7 +50,7 @@ _IN_TORCH = {
 }
 
 
-class PythonState(compat.LineTracer):
+class PythonState(interpreter.LineTracer):
     """Follows the Python code of one replay, on this thread."""
 
     def __init__(self, undo: UndoLog) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from lightning_gradguard import compat
+from lightning_gradguard.compat import interpreter
 from lightning_gradguard.record.places import is_user_file
 from lightning_gradguard.replay.bytecode import Line, lines_of
 
@@ -94,7 +95,7 @@ class OtherThreads(NamedTuple):
 
 def other_threads() -> OtherThreads:
     frames: list[FrameType] = []
-    for frame in compat.frames_of_other_threads():
+    for frame in interpreter.frames_of_other_threads():
         stack: FrameType | None = frame
         while stack is not None:
             frames += [stack] if is_user_file(stack.f_code.co_filename) and stack.f_code.co_name != "<module>" else []

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradguard import compat
+from lightning_gradguard.compat import compiler
 from lightning_gradguard.replay.python_state import PythonState
 from lightning_gradguard.replay.signals import deferred_signals
 from lightning_gradguard.replay.stand_ins import SMALL_TENSOR, StandIns
@@ -87,7 +88,7 @@ class Shield:
         if self._gathered:
             drop_sharding_hooks(self._model, self.undo)
         with ExitStack() as stack:
-            stack.enter_context(compat.eager())
+            stack.enter_context(compiler.eager())
             stack.enter_context(torch.enable_grad())
             # An accelerator's backward pass would run on a thread that is not followed.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_gradguard import compat
+from lightning_gradguard.compat import interpreter
 from lightning_gradguard.detect.verdicts import MISSING, Reading, read
 from lightning_gradguard.nested import map_tensors, tensors_in
 from lightning_gradguard.record.intercept import Interceptor, Region
@@ -95,7 +96,7 @@ class StandIns(Interceptor):
     def intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A function in C runs no code of the user's, so there is nothing to follow until it returns.
         is_built_in = type(func) in _BUILT_IN
-        tracer = compat.pause_tracer() if is_built_in else None
+        tracer = interpreter.pause_tracer() if is_built_in else None
         try:
             return self._call(func, args, kwargs, is_built_in)
         finally:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradguard import compat
+from lightning_gradguard.compat import distributed
 from lightning_gradguard.nested import map_tensors
 from lightning_gradguard.replay.undo import UndoLog
 
@@ -21,7 +22,7 @@ def compute_dtypes(model: nn.Module) -> dict[int, torch.dtype | None]:
     return {
         id(parameter): policy.param_dtype
         for module in model.modules()
-        if (policy := compat.sharded_precision(module)) is not None
+        if (policy := distributed.sharded_precision(module)) is not None
         for parameter in module.parameters()
     }
 
@@ -34,7 +35,7 @@ def drop_sharding_hooks(model: nn.Module, undo: UndoLog) -> None:
             OrderedDict((key, hook) for key, hook in hooks.items() if not _is_sharding_hook(hook))
             for hooks in tables.values()
         )
-        policy = compat.sharded_precision(module)
+        policy = distributed.sharded_precision(module)
         if policy is not None and policy.cast_forward_inputs and policy.param_dtype is not None:
             before = OrderedDict({_OWN_KEY: partial(_cast_inputs, policy.param_dtype), **before})
             undo.set_item(compat.hooks_that_take_keywords(module), _OWN_KEY, True)

@@ -1,16 +1,12 @@
-"""Every use of a private part of torch, so that a new release can break only this file."""
+"""Every use of a private part of torch, so that a new release can break only this package."""
 
 import functools
-import signal
 import sys
-import threading
-import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
-from types import FrameType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.utils.checkpoint
@@ -18,7 +14,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 _torch: Any = torch
 
 
@@ -42,7 +37,6 @@ NON_REENTRANT_CHECKPOINT = (
     torch.utils.checkpoint,
     f"{_GENERATOR}_impl" if hasattr(torch.utils.checkpoint, f"{_GENERATOR}_impl") else _GENERATOR,
 )
-_COND = _found("ops.higher_order.cond")
 _TABLES = (dict, OrderedDict)
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
 
@@ -191,27 +185,9 @@ def lacks_derivative(error: BaseException) -> bool:
     )
 
 
-def is_from_signal_handler(error: BaseException) -> bool:
-    """Whether a handler raised it, as a watchdog's does, in the middle of whatever code was running."""
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
 def function_of(node: Any) -> type | None:
     """The `autograd.Function` that made a graph node, if one did."""
     return cast(type | None, getattr(node, "_forward_cls", None))
-
-
-def compiled_graphs() -> int:
-    """How many graphs this process has compiled."""
-    utils = sys.modules.get("torch._dynamo.utils")
-    return int(utils.counters.get("stats", {}).get("unique_graphs", 0)) if utils else 0
-
-
-def is_raw_cond(func: Any, args: tuple[Any, ...]) -> bool:
-    """Whether it is a `torch.cond` whose branches have not been compiled, as happens inside `eager()`."""
-    return func is _COND and not isinstance(args[1], torch.fx.GraphModule)
 
 
 def has_dispatch_mode() -> bool:
@@ -220,62 +196,6 @@ def has_dispatch_mode() -> bool:
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
-
-
-def never_compiled(function: _F) -> _F:
-    """Like `torch.compiler.disable`, without importing the compiler until the first call."""
-
-    # torch caches on the function, which a bound method does not allow.
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    return cast(_F, _torch._disable_dynamo(call))
-
-
-def is_compiled(model: nn.Module) -> bool:
-    if getattr(model, "_compiler_ctx", None) is not None:
-        return True
-    return any(
-        module._compiled_call_impl is not None
-        or "_orig_mod" in module._modules
-        or hasattr(getattr(module, "forward", None), "_torchdynamo_orig_callable")
-        for module in model.modules()
-    )
-
-
-def may_compile() -> bool:
-    """Whether `torch.compile` has been called in this process, even if nothing has run yet."""
-    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
-    return any(backend not in (None, False) for backend in backends.values())
-
-
-class SharedSwitch:
-    """A process-wide change that is in force while anyone, on any thread, is using it."""
-
-    def __init__(self, switched_on: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._switched_on, self._stack = switched_on, ExitStack()
-        self._lock, self._users = threading.RLock(), 0
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._stack.enter_context(self._switched_on())
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._stack.close()
-
-
-#: Inside `eager()`, compiled code runs as plain Python, and causes no recompile afterwards.
-eager = SharedSwitch(
-    lambda: torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -297,37 +217,8 @@ def forward_hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
     return {name: vars(module)[name] for name in ("_forward_pre_hooks", "_forward_hooks")}
 
 
-def sharded_precision(module: nn.Module) -> Any:
-    """The `MixedPrecisionPolicy` of a module that `fully_shard` was called on, or None."""
-    state = getattr(module, "_get_fsdp_state", None)
-    return None if state is None else state()._mp_policy
-
-
 def hooks_that_take_keywords(module: nn.Module) -> dict[Any, bool]:
     return module._forward_pre_hooks_with_kwargs
-
-
-def frames_of_other_threads() -> list[FrameType]:
-    frames = sys._current_frames()
-    # This thread's own would form a cycle, and keep its callers' variables alive: the optimizer's gradients among them.
-    del frames[threading.get_ident()]
-    return list(frames.values())
-
-
-class LineTracer:
-    """The owner of a trace function that need not see this package's own code."""
-
-
-def pause_tracer() -> Any:
-    """Take a `LineTracer`'s function off, and return it for `sys.settrace`; or return None.
-
-    Before Python 3.12 that doubles the speed of Python code. From then on, switching costs more than it saves.
-    """
-    tracer = sys.gettrace()
-    if tracer is None or sys.version_info >= (3, 12) or not isinstance(getattr(tracer, "__self__", None), LineTracer):
-        return None
-    sys.settrace(None)
-    return tracer
 
 
 class DispatchMode(TorchDispatchMode):
@@ -364,43 +255,6 @@ def running_backward_node() -> Any:
 
 def schema_of(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
-
-
-def process_group(group: Any) -> Any:
-    """The group that a collective's kernel is given, as a boxed object or by its name."""
-    c10d = _torch._C._distributed_c10d
-    if isinstance(group, str):
-        return c10d._resolve_process_group(group)
-    return group if isinstance(group, c10d.ProcessGroup) else c10d.ProcessGroup.unbox(group)
-
-
-def is_sum(reduction: Any) -> bool:
-    """Whether the boxed reduction of a collective's kernel is a sum. A torch that does not tell is taken to say no."""
-    try:
-        return int(reduction.op()) == int(_torch.distributed.ReduceOp.SUM)
-    except (AttributeError, RuntimeError):
-        return False
-
-
-def finished_work(tensors: list[Tensor]) -> Any:
-    """The boxed handle of a collective that is over."""
-    future: Any = torch.futures.Future()
-    future.set_result(tensors)
-    return _torch._C._distributed_c10d._create_work_from_future(future).boxed()
-
-
-def default_store() -> Any:
-    """The key-value store of the process group. Using it never waits for another rank."""
-    return _torch.distributed.distributed_c10d._get_default_store()
-
-
-def reduction_is_unfinished(ddp: Any) -> bool:
-    """Whether DDP still waits for a gradient, and so will raise in the next forward pass."""
-    try:
-        ddp._check_reducer_finalized()
-    except RuntimeError:
-        return True
-    return False
 
 
 def was_unscaled(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:

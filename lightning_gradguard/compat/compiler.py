@@ -1,0 +1,64 @@
+"""The private parts of `torch.compile`."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+from lightning_gradguard.compat import _found, _torch
+from lightning_gradguard.compat.interpreter import SharedSwitch
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+_COND = _found("ops.higher_order.cond")
+
+
+def compiled_graphs() -> int:
+    """How many graphs this process has compiled."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(utils.counters.get("stats", {}).get("unique_graphs", 0)) if utils else 0
+
+
+def is_raw_cond(func: Any, args: tuple[Any, ...]) -> bool:
+    """Whether it is a `torch.cond` whose branches have not been compiled, as happens inside `eager()`."""
+    return func is _COND and not isinstance(args[1], torch.fx.GraphModule)
+
+
+def never_compiled(function: _F) -> _F:
+    """Like `torch.compiler.disable`, without importing the compiler until the first call."""
+
+    # torch caches on the function, which a bound method does not allow.
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return cast(_F, _torch._disable_dynamo(call))
+
+
+def is_compiled(model: nn.Module) -> bool:
+    if getattr(model, "_compiler_ctx", None) is not None:
+        return True
+    return any(
+        module._compiled_call_impl is not None
+        or "_orig_mod" in module._modules
+        or hasattr(getattr(module, "forward", None), "_torchdynamo_orig_callable")
+        for module in model.modules()
+    )
+
+
+def may_compile() -> bool:
+    """Whether `torch.compile` has been called in this process, even if nothing has run yet."""
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    return any(backend not in (None, False) for backend in backends.values())
+
+
+#: Inside `eager()`, compiled code runs as plain Python, and causes no recompile afterwards.
+eager = SharedSwitch(
+    lambda: torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+)
