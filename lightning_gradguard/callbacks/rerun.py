@@ -12,14 +12,10 @@ from lightning_gradguard.callbacks.base import lightning_of
 from lightning_gradguard.engine.host import Rerun
 from lightning_gradguard.engine.steps import Step, Tee
 from lightning_gradguard.nested import loss_of, named_tensors, with_new_containers
-from lightning_gradguard.replay.runner import Run
+from lightning_gradguard.replay.runner import CaughtUp, Run, do_nothing, stopping_after
 from lightning_gradguard.replay.stand_ins import InertOptimizer
 
 _SILENCED = ("log", "log_dict", "print")
-
-
-class _CaughtUp(BaseException):
-    """The replay has come as far as the real step. Not an `Exception`, which the step might catch."""
 
 
 class TrainingStepRerun:
@@ -34,7 +30,7 @@ class TrainingStepRerun:
         self._rewind(run)
         self._disconnect(run)
         args = [_fresh(arg, run) for arg in self._step.args]
-        with suppress(_CaughtUp):
+        with suppress(CaughtUp):
             with self._trainer.precision_plugin.train_step_context():
                 loss = loss_of(run.forward(lambda: self._model.training_step(*args)))
             if self._model.automatic_optimization and loss is not None:
@@ -63,7 +59,7 @@ class TrainingStepRerun:
 
     def _disconnect(self, run: Run) -> None:
         trainer, model, undo, stand_ins = self._trainer, self._model, run.shield.undo, run.shield.stand_ins
-        losses_left, steps_left = len(self._step.losses), len(self._step.optimizer_steps)
+        losses_left = len(self._step.losses)
 
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
             nonlocal losses_left
@@ -75,14 +71,9 @@ class TrainingStepRerun:
             kwargs |= {"retain_graph": True} if losses_left > 0 and run.is_changed and len(args) < 2 else {}
             self._backward(run, loss, self._how.loss_scale, *args, **kwargs)
             if is_last:
-                raise _CaughtUp
+                raise CaughtUp
 
-        def step() -> None:
-            nonlocal steps_left
-            steps_left -= 1
-            if not steps_left and not self._how.at_backward:
-                raise _CaughtUp
-
+        step = stopping_after(0 if self._how.at_backward else len(self._step.optimizer_steps))
         package = lightning_of(trainer)
         optimizers = [InertOptimizer(optimizer, stand_ins, step) for optimizer in trainer.optimizers]
         loggers = [_MutedLogger(logger, package.loggers.logger.DummyLogger()) for logger in trainer.loggers]
@@ -90,11 +81,11 @@ class TrainingStepRerun:
             undo.set_item(vars(owner), name, stand_in)
         for module in model.modules():
             for name in _SILENCED if isinstance(module, package.LightningModule) else ():
-                undo.set_item(vars(module), name, _do_nothing)
+                undo.set_item(vars(module), name, do_nothing)
         undo.set_item(vars(model), "manual_backward", backward)
         if not self._how.for_use:
             # Clipping changes no verdict, and would need the gradients kept.
-            undo.set_item(vars(model), "clip_gradients", _do_nothing)
+            undo.set_item(vars(model), "clip_gradients", do_nothing)
 
 
 class _Taken(Iterator[Any]):
@@ -118,7 +109,7 @@ class _MutedLogger:
 
     def __getattr__(self, name: str) -> Any:
         answer = getattr(self._real, name)
-        return _do_nothing if callable(answer) else answer
+        return do_nothing if callable(answer) else answer
 
 
 def _fresh(arg: Any, run: Run) -> Any:
@@ -127,7 +118,3 @@ def _fresh(arg: Any, run: Run) -> Any:
     arg = with_new_containers(arg)
     run.label(named_tensors(arg, "batch"))
     return arg
-
-
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
-    pass

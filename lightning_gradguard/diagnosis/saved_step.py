@@ -14,12 +14,8 @@ from lightning_gradguard.engine.bad_step import BadStep
 from lightning_gradguard.engine.host import Host, Rerun
 from lightning_gradguard.engine.steps import Position, Step
 from lightning_gradguard.nested import loss_of, map_tensors, named_tensors
-from lightning_gradguard.replay.runner import Run
+from lightning_gradguard.replay.runner import CaughtUp, Run, do_nothing, stopping_after
 from lightning_gradguard.replay.stand_ins import InertOptimizer
-
-
-class _CaughtUp(BaseException):
-    """The step has come as far as the real one had. Not an `Exception`, which the step might catch."""
 
 
 class SavedStep(Host):
@@ -69,7 +65,7 @@ class SavedStep(Host):
             run.label(named_tensors(batch, "batch"))
         self._connect(run)
         autocast = torch.autocast(self.device.type, saved.autocast) if saved.autocast else nullcontext()
-        with suppress(_CaughtUp):
+        with suppress(CaughtUp):
             with autocast:
                 loss = loss_of(
                     run.forward(partial(model.training_step, *([iter(args)] if saved.takes_iterator else args)))
@@ -79,12 +75,7 @@ class SavedStep(Host):
 
     def _connect(self, run: Run) -> None:
         """Give the module what a step asks of its Trainer. The shield takes it all back."""
-        saved, steps_left, parameters = self._saved, self._saved.optimizer_steps, self._tensors
-
-        def step() -> None:
-            nonlocal steps_left
-            if not (steps_left := steps_left - 1):
-                raise _CaughtUp
+        saved, step, parameters = self._saved, stopping_after(self._saved.optimizer_steps), self._tensors
 
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
             run.backward(loss, saved.loss_scale, *args, **kwargs)
@@ -113,9 +104,7 @@ class SavedStep(Host):
             optimizers=optimizers,
             lr_scheduler_configs=[],
         )
-        replaced: dict[str, Any] = dict.fromkeys(
-            ("log", "log_dict", "print", "clip_gradients"), lambda *args, **kwargs: None
-        )
+        replaced: dict[str, Any] = dict.fromkeys(("log", "log_dict", "print", "clip_gradients"), do_nothing)
         replaced["optimizers"] = lambda *args, **kwargs: optimizers if len(optimizers) > 1 else optimizers[0]
         for name, function in {**replaced, "manual_backward": backward}.items():
             run.shield.undo.set_item(vars(self.model), name, function)

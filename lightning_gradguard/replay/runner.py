@@ -59,6 +59,25 @@ class Outcome:
         return [name for name in names if self.verdicts.get(name) == NONFINITE]
 
 
+class CaughtUp(BaseException):
+    """The replay has come as far as the real step. Not an `Exception`, which the step might catch."""
+
+
+def do_nothing(*args: Any, **kwargs: Any) -> None:
+    """Takes the place of a method that logs or writes."""
+
+
+def stopping_after(calls: int) -> Callable[[], None]:
+    """A function that ends the replay when it is called for that many times. With 0 it never does."""
+
+    def count() -> None:
+        nonlocal calls
+        if not (calls := calls - 1):
+            raise CaughtUp
+
+    return count
+
+
 class Run:
     """What the step's own code needs in order to run as a replay."""
 
