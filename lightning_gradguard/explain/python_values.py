@@ -8,6 +8,7 @@ import ast
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, takewhile
 from types import CodeType
 
 from lightning_gradguard.record import source
@@ -127,7 +128,7 @@ def link_python_values(record: Record, sources: Iterable[Value]) -> None:
         number = call.outputs[0]
         if number.sort == PYTHON and number in derived:
             spread = spreads[call.place] = spreads.get(call.place) or _Spread(call.place)
-            user = next(filter(spread.reaches, reversed(later[-_REACH:])), None)
+            user = _first_user(filter(spread.reaches, reversed(later[-_REACH:])))
             if user is not None and all(edge.value is not number for edge in user.inputs):
                 user.inputs.append(Edge(PYTHON, number))
                 reaching.add(number)
@@ -138,6 +139,24 @@ def link_python_values(record: Record, sources: Iterable[Value]) -> None:
     for loss in record.losses:
         _link_rebuilt_loss(record, loss, derived)
     record.changed()
+
+
+def _first_user(users: Iterator[Call]) -> Call | None:
+    """Python 3.10 gives only the statement.
+
+    Of its calls, arithmetic is likelier to take a number than a function is.
+    """
+    first = next(users, None)
+    if first is None or first.op.constructs or first.op.looks_up or (statement := _statement_alone(first)) is None:
+        return first
+    alike = chain([first], takewhile(lambda call: _statement_alone(call) is statement, users))
+    return next((call for call in alike if call.op.adds or call.op.scales), first)
+
+
+def _statement_alone(call: Call) -> ast.AST | None:
+    """The user's statement that holds the call, if its expression is not known."""
+    nodes = source.enclosing(call.place.user_spot) if call.place.user_spot else ()
+    return nodes[-1] if nodes and isinstance(nodes[-1], ast.stmt) else None
 
 
 def _link_rebuilt_loss(record: Record, loss: Value, derived: set[Value]) -> None:
