@@ -7,16 +7,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 from processes import SCRIPTS, python
 from torch import nn
-from training import Net, data, fit, fp16, leaky_root, warnings_in
+from training import Net, assert_same, data, fit, fp16, leaky_root, warnings_in
 
 from lightning_gradguard import GradGuard
 from lightning_gradguard.callbacks.collectives import StrategyRanks
 from lightning_gradguard.detect.movement import find_copies
 
+needs_python_backends = pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot register a device in Python",
+)
 
+
+@needs_python_backends
 def test_a_strict_device_gives_the_findings_and_repairs_of_the_cpu():
     results = json.loads(python(SCRIPTS / "on_strict_device.py")[0].splitlines()[-1])
     assert {name: on_device for name, (_, on_device) in results.items()} == {
@@ -101,7 +108,7 @@ print([(each.cause.op, each.certainty) for each in guard.findings])
     assert python("kernel.py")[0].splitlines()[-1] == "[('log', 'confirmed')]"
 
 
-def test_a_repair_before_a_cond_keeps_the_zero_gradient_of_the_other_branch():
+def test_a_repair_before_a_cond_leaves_the_gradient_of_the_other_branch_as_it_was():
     class Branching(Net):
         def __init__(self):
             super().__init__()
@@ -114,7 +121,9 @@ def test_a_repair_before_a_cond_keeps_the_zero_gradient_of_the_other_branch():
     model, guard = Branching(), GradGuard(on_dead="straight_through")
     fit(model, guard)
     assert [(each.certainty, each.action) for each in warnings_in(guard)] == [("confirmed", "straight_through")]
-    assert (bool(model.first.weight.grad.any()), bool(model.other.weight.grad.any())) == (True, False)
+    assert model.first.weight.grad.any()
+    fit(bare := Branching())
+    assert_same(model.other.weight.grad, bare.other.weight.grad)
 
 
 def test_an_overflow_after_a_redone_step_is_left_to_the_scaler():

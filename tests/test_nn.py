@@ -266,7 +266,9 @@ def test_a_traced_straight_through_keeps_any_value_exactly(trace, dtype):
 
 
 @pytest.mark.parametrize("make", [*LAYERS, *(partial(make, temperature=0.5) for make in TEMPERED)])
+@pytest.mark.filterwarnings("ignore:.*get_attr", "ignore:Node .* does not reference")  # torch 2.6, on any constant
 def test_a_layer_can_be_exported(make):
+    torch.compiler.reset()
     model, x = nn.Sequential(make()), torch.randn(5, 4)
     assert_same(torch.export.export(model, (x,)).module()(x), model(x))
 

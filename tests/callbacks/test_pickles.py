@@ -7,6 +7,7 @@ import sys
 import types
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from processes import STORED
@@ -84,6 +85,7 @@ def test_unversioned_callbacks_from_before_a_fit_keep_their_options_and_run():
     assert len(monitor.plot().axes[0].get_yticks()) == 4
 
 
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="it holds arrays that NumPy 2 pickled")
 def test_unversioned_callbacks_from_after_a_fit_keep_their_findings_and_run_again():
     guard, monitor, warmup = stored("callbacks_unversioned_after_fit")
     findings, model = guard.findings, model_of_the_stored_fit()
