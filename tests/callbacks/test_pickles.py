@@ -99,6 +99,17 @@ def test_unversioned_callbacks_from_after_a_fit_keep_their_findings_and_run_agai
     assert sys.version_info < (3, 11) or model.first.weight.grad.any()
 
 
+def test_version_1_callbacks_keep_their_findings_and_their_picture():
+    guard, monitor, warmup = stored("callbacks_v1_after_fit")
+    assert outline(guard) == [
+        ("warning", 3, "warmup", "first.weight"),
+        ("note", 3, None, "spare.weight"),
+        STORED_OUTLINE[2],
+    ]
+    assert {step for step, _ in monitor.plot().axes[0].collections[0].get_offsets()} == {3, 5}
+    assert warmup.state_dict()["is_over"]
+
+
 def test_unversioned_layers_keep_their_modes_and_values():
     layers, x = stored("layers_unversioned"), torch.tensor([-0.4, 0.7])
     assert [layer.mode for layer in layers][1:4] == ["hard", "straight_through", "soft"]

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 import training
 from lightning.pytorch.loggers import CSVLogger
+from processes import STORED
 from torch import nn
 from torch.utils.data import DataLoader
 from training import ManualNet, Net, assert_same, data, fit, leaky_root, safe_root, warnings_in
@@ -163,3 +164,9 @@ def test_another_model_is_refused_and_left_unchanged(name, layer, path):
 def test_a_module_without_a_training_step_is_refused(path):
     with pytest.raises((TypeError, ValueError), match=r"LightningModule|training_step"):
         diagnose(nn.ModuleDict({"first": nn.Linear(4, 8), "head": nn.Linear(8, 1)}), path)
+
+
+def test_a_step_that_was_saved_in_version_1_runs():
+    """The stored copy is what users hold: never regenerate it, add a migration instead."""
+    [finding] = diagnose(Net(leaky_root), STORED / "bad_step_v1.pt")
+    assert (finding.cause.kind, finding.certainty, finding.batch_idx) == ("masked_nonfinite", "confirmed", 2)

@@ -125,6 +125,13 @@ def test_a_site_stored_with_version_1_is_still_found():
     assert model.first.weight.grad.any()
 
 
+def test_state_of_version_2_opens_whole():
+    stored = json.loads((STORED / "guard_state_v2.json").read_text())
+    guard = GradGuard(on_dead=Warmup(until_step=20), on_nonfinite="skip")
+    guard.load_state_dict(stored)
+    assert json.loads(json.dumps(guard.state_dict())) == stored
+
+
 @pytest.mark.parametrize("callback", [GradGuard(), DiscretizationWarmup(until_step=1)])
 def test_state_from_a_later_release_is_refused(callback):
     with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
