@@ -1,12 +1,12 @@
 """Traces one step without a Trainer."""
 
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
 from lightning_gradguard.detect.lifecycle import Lifecycle
+from lightning_gradguard.diagnosis.fabric import as_fabrics_backward
 from lightning_gradguard.diagnosis.saved_step import SavedStep
 from lightning_gradguard.engine import bad_step
 from lightning_gradguard.engine.engine import Engine
@@ -17,8 +17,6 @@ from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.replay.rng import RandomState
 from lightning_gradguard.replay.runner import Run
-
-_FABRIC_WRAPPERS = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
 
 
 def diagnose(
@@ -80,7 +78,5 @@ class _OneStep(Host):
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
             raise TypeError(f"`step` must return the loss as a tensor with one element, got {got}")
-        # Fabric's modules refuse a backward pass that does not say that it comes from `fabric.backward`.
-        for wrappers in filter(None, map(sys.modules.get, _FABRIC_WRAPPERS)):
-            run.shield.undo.set_item(vars(wrappers), "_in_fabric_backward", True)
-        run.backward(loss)
+        with as_fabrics_backward():
+            run.backward(loss)
