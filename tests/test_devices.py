@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -25,7 +26,7 @@ needs_python_backends = pytest.mark.skipif(
 
 @needs_python_backends
 def test_a_strict_device_gives_the_findings_and_repairs_of_the_cpu():
-    results = json.loads(python(SCRIPTS / "on_strict_device.py")[0].splitlines()[-1])
+    results, transfers = json.loads(python(SCRIPTS / "on_strict_device.py")[0].splitlines()[-1])
     assert {name: on_device for name, (_, on_device) in results.items()} == {
         name: on_cpu for name, (on_cpu, _) in results.items()
     }
@@ -36,6 +37,8 @@ def test_a_strict_device_gives_the_findings_and_repairs_of_the_cpu():
         "bad_data": ["skip"],
         "stalled": [None],
     }
+    # Steps 18 to 32, between two recorded ones. One of them ends with an early look at a sample of the weights.
+    assert sorted(transfers[17:32]) == [1] * 14 + [2]
 
 
 def test_the_first_overflows_of_a_scaler_are_no_fault_under_a_mask():
@@ -133,6 +136,26 @@ def test_an_overflow_after_a_redone_step_is_left_to_the_scaler():
     )
     assert trainer.precision_plugin.scaler.get_scale() < 2.0**30
     assert [(each.cause.kind, each.action) for each in warnings_in(guard)] == [("masked_nonfinite", "safe_backward")]
+
+
+def test_losses_that_differ_in_the_last_bit_prove_nothing():
+    class Unordered(Net):
+        """Sums in an order that no seed controls, as a kernel with atomics does."""
+
+        def __init__(self):
+            super().__init__()
+            self.spare, self.numbers = nn.Linear(4, 1), {}
+
+        def training_step(self, batch, batch_idx):
+            errors = (self(batch[0]) - batch[1]).square().flatten().repeat(64)
+            order = sorted(range(len(errors)), key=lambda _: os.urandom(4))
+            self.numbers["spare"] = self.spare(batch[0]).mean().item()
+            self.numbers["weight"] = 1 / (512 + batch_idx)
+            return errors[order].sum() * self.numbers["weight"]
+
+    for _ in range(3):
+        fit(Unordered(), guard := GradGuard())
+        assert [(each.severity, each.parameters[0]) for each in guard.findings] == [("note", "spare.weight")]
 
 
 def test_ranks_agree_through_an_all_gather_that_joins_its_rows():

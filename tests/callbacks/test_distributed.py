@@ -190,3 +190,9 @@ def test_findings_reach_the_main_process_after_ddp_spawn(runs):
     assert summary(main["skip"], "kind", "action", "rank") == [("nonfinite_input", "skip", 1)]
     assert summary(main["nan"], "kind", "rank") == [("masked_nonfinite", 1)]
     assert is_finite(main["skip"])
+
+
+def test_a_replay_under_fsdp2_computes_in_the_dtype_of_its_policy(runs):
+    result = agreed(runs, "fsdp2", "half")
+    assert summary(result, "kind", "action") == [("invalid_operation", "skip")]
+    assert "`exp`" in result["findings"][0]["message"]

@@ -1,11 +1,12 @@
 """Runs faults and repairs on the stand-in accelerator and on the CPU, and prints what the guard found on each."""
 
 import json
+from itertools import pairwise
 
 import strict_device
 import torch
 import torch.nn.functional as F
-from training import Net, data, fit, healthy, leaky_root, rounded, thresholded, warnings_in
+from training import Each, Net, data, fit, healthy, leaky_root, rounded, thresholded, warnings_in
 
 from lightning_gradguard import GradGuard
 
@@ -49,10 +50,19 @@ def found(kind, middle, faults, device):
     return [[each.symptom, each.cause.kind, each.certainty, each.action] for each in warnings_in(guard)]
 
 
+def transfers_of_each_step():
+    def count(*callbacks):
+        counts = Each(lambda *_: strict_device.SYNCS.total())
+        fit(Net(), *callbacks, counts, steps=40, device=strict_device.trainer_options())
+        return [after - before for before, after in pairwise(counts.seen)]
+
+    return [guarded - bare for guarded, bare in zip(count(GradGuard()), count(), strict=True)]
+
+
 if __name__ == "__main__":
     strict_device.NO_FLOAT64 = True
     results = {
         name: [found(*scenario, device) for device in ("cpu", strict_device.trainer_options())]
         for name, scenario in SCENARIOS.items()
     }
-    print(json.dumps(results))
+    print(json.dumps([results, transfers_of_each_step()]))

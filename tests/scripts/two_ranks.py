@@ -23,8 +23,9 @@ from lightning_gradguard.metrics import GradientHealth
 
 
 class Logging(Net):
-    def __init__(self, *args, **kwargs):
+    def __init__(self, *args, compute_in=None, **kwargs):
         super().__init__(*args, optimizer=torch.optim.SGD, **kwargs)
+        self.compute_in = compute_in
 
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
@@ -33,11 +34,17 @@ class Logging(Net):
 
     def configure_model(self):
         if isinstance(self.trainer.strategy, ModelParallelStrategy):
-            from torch.distributed.fsdp import fully_shard
+            from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
             # The head has one row, so rank 1 holds an empty shard of it.
             for module in (self.first, self.head):
-                fully_shard(module, mesh=self.device_mesh["data_parallel"])
+                fully_shard(
+                    module, mesh=self.device_mesh["data_parallel"], mp_policy=MixedPrecisionPolicy(self.compute_in)
+                )
+
+
+def overflowing_in_half(h, x):
+    return (h + 15).exp() * 1e-7
 
 
 class Gathering(Logging):
@@ -150,6 +157,7 @@ SCENARIOS = {
     "partial_repair": (lambda: Penalised(rounded), {"on_partial": "straight_through"}, {}),
     "stall": (HeadLeftOut, {"on_stalled": "stop"}, {}),
     "one_rank_has_nan_loss": (NanTerm, {"on_nonfinite": "raise"}, {"zero_in": [4]}),
+    "half": (lambda: Logging(overflowing_in_half, compute_in=torch.float16), {"on_nonfinite": "skip"}, {}),
     "unused": (WithSpare, {}, {}),
 }
 PLAIN_DDP_ONLY = ("one_rank", "partial", "stall")
