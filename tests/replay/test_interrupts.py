@@ -234,7 +234,8 @@ def test_replays_in_threads_leave_no_switch_on():
             found.extend(diagnose(layer, lambda: layer(torch.ones(3)).round().sum() + 9))
 
     def switches():
-        return torch._dynamo.eval_frame._stance.stance, vars(nn.Parameter)["__new__"], gc.get_threshold()
+        stance, fabric = torch._dynamo.eval_frame._stance.stance, sys.modules["lightning.fabric.wrappers"]
+        return stance, vars(nn.Parameter)["__new__"], gc.get_threshold(), fabric._in_fabric_backward
 
     fit(Net(), steps=1)
     found, before, threads = [], switches(), [threading.Thread(target=work) for _ in range(3)]
