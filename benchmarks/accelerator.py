@@ -3,7 +3,7 @@
 The guard's one transfer waits for the backward pass, so timing its hooks would count the device's own work. Whole
 fits take turns instead. The batches are on the device already, so that a bare step never waits for it.
 
-    python benchmarks/cuda.py
+    python benchmarks/accelerator.py
 """
 
 import gc
