@@ -30,5 +30,5 @@ def python(*args, cwd=None, timeout=240):
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode == 0, err[-4000:]
+    assert process.returncode == 0, out[-4000:] + err[-4000:]
     return out, err

@@ -25,6 +25,9 @@ NO_SOUND_REPAIR = "fsq_codes_from_indices"
 OF_THE_UPDATE = ("divergence", "nonfinite_update")
 # Hidden cuts that are read from the record, and that no replay confirms.
 ONLY_SUSPECTED = ("side_loss_kept_inside_reentrant_checkpoint",)
+if ACCELERATOR == "strict":
+    # torch cannot run `torch.tensor` on tensors of a backend in Python while a dispatch mode is active.
+    ONLY_SUSPECTED += ("layer_penalties_packed_into_new_tensor",)
 
 
 def cases(pattern):
@@ -41,17 +44,7 @@ def case(request):
     spec = importlib.util.spec_from_file_location(f"case_{path.stem}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    if ACCELERATOR != "cpu":
-        skip_unless_it_runs(module)
     return module
-
-
-def skip_unless_it_runs(case):
-    """Many cases were written for the CPU alone, and fail on another device with or without a guard."""
-    for fixed in (False, True):
-        error = Training(case, fixed=fixed, steps=2).error
-        if error and not lacks_derivative(error) and type(error) is not getattr(case, "RAISES", None):
-            pytest.skip(f"without a guard it fails on {ACCELERATOR}: {error!r:.100}")
 
 
 def placement():
@@ -71,6 +64,14 @@ class Training(L.Callback):
             L.Trainer(callbacks=[*callbacks, self], **options | getattr(case, "TRAINER", {})).fit(self.model, loader)
         except Exception as error:
             self.error = error
+        is_odd = (
+            self.error and not lacks_derivative(self.error) and type(self.error) not in (self.raises, GradientError)
+        )
+        if ACCELERATOR != "cpu" and is_odd:
+            # Many cases were written for the CPU alone. The run without a guard skips the test if it fails too.
+            if not callbacks:
+                pytest.skip(f"without a guard it fails on {ACCELERATOR}: {self.error!r:.100}")
+            Training(case, fixed=fixed, steps=steps)
 
     def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
         if outputs and "loss" in outputs:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from processes import SCRIPTS, python
+from processes import ROOT, SCRIPTS, python
 from torch import nn
 from training import Net, assert_same, data, fit, fp16, leaky_root, warnings_in
 
@@ -39,6 +39,25 @@ def test_a_strict_device_gives_the_findings_and_repairs_of_the_cpu():
     }
     # Steps 18 to 32, between two recorded ones. One of them ends with an early look at a sample of the weights.
     assert sorted(transfers[17:32]) == [1] * 14 + [2]
+
+
+# All the cases take a quarter of an hour on the device without their repairs, so these stand for each symptom.
+SOME_CASES = (
+    "threshold_between_constants threshold_backward_drops_gradient square_root_in_unused_branch "
+    "relative_error_zero_target feature_term_added_as_item direction_as_value_over_its_magnitude "
+    "warmup_counted_in_epochs criterion_weights_left_out cleared_before_the_step rate_climbs_until_it_diverges "
+    "rmsprop_on_a_half_precision_table every_label_ignored own_check_raises_on_a_flat_window gumbel_hard "
+    "first_epoch_at_zero_rate"
+)
+
+
+@needs_python_backends
+def test_cases_and_their_repairs_hold_on_a_strict_device(monkeypatch):
+    monkeypatch.setenv("CASES_ON", "strict")
+    chosen = f"({' or '.join(SOME_CASES.split())}) and not corrected_code"
+    out, _ = python("-m", "pytest", "-p", "no:cacheprovider", ROOT / "tests" / "test_cases.py", "-v", "-k", chosen)
+    assert [name for name in SOME_CASES.split() if f"[{name}] PASSED" not in out] == []
+    assert "SKIPPED" not in out
 
 
 def test_the_first_overflows_of_a_scaler_are_no_fault_under_a_mask():
