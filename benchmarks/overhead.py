@@ -3,7 +3,9 @@
 Two fits differ by more than the guard costs, so the first table times the checks inside one fit: every hook of the
 callback, Lightning's dispatch of it, and the guard's wrapper around `training_step`. The second compares whole fits.
 
-    python benchmarks/overhead.py [MODEL...]
+    python benchmarks/overhead.py [--all] [MODEL...]
+
+It times the guard and the floor in a few minutes. `--all` adds the other checks, and takes about a quarter of an hour.
 """
 
 import sys
@@ -102,20 +104,21 @@ def timed(name, callbacks, shorter=1, **options):
     return watch.medians()
 
 
-def main(names):
+def main(names, is_all):
+    checks = CHECKS if is_all else {check: CHECKS[check] for check in ("floor", "GradGuard")}
     inside, whole = {}, {}
     for name in names:
         rounds = []
         for _ in range(ROUNDS):
-            times = {"bare": timed(name, [])} | {check: timed(name, make()) for check, make in CHECKS.items()}
-            rounds.append(times | {"detect_anomaly": timed(name, [], shorter=4, detect_anomaly=True)})
+            times = {"bare": timed(name, [])} | {check: timed(name, make()) for check, make in checks.items()}
+            rounds.append(
+                times | ({"detect_anomaly": timed(name, [], shorter=4, detect_anomaly=True)} if is_all else {})
+            )
         inside[name] = {
             check: median((r[check][1] - r["bare"][0]) / (r[check][1] - r[check][0]) for r in rounds)
-            for check in CHECKS
+            for check in checks
         }
-        whole[name] = {
-            check: median(r[check][1] / r["bare"][1] for r in rounds) for check in [*CHECKS, "detect_anomaly"]
-        }
+        whole[name] = {check: median(r[check][1] / r["bare"][1] for r in rounds) for check in list(rounds[0])[1:]}
         whole[name]["bare step, ms"] = 1000 * median(r["bare"][1] for r in rounds)
     for title, table in (("Hooks timed inside one fit", inside), ("Whole fits", whole)):
         columns = list(table[names[0]])
@@ -125,4 +128,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(MODELS))
+    main([name for name in sys.argv[1:] if name != "--all"] or list(MODELS), "--all" in sys.argv)
