@@ -90,8 +90,12 @@ def map_tensors(item: Any, change: Callable[[Tensor], Any], depth: int = 0) -> A
 
 def with_new_containers(item: Any) -> Any:
     """A copy of the containers in `item`, with the same tensors."""
-    if type(item) in _FLAT and set(map(type, item.values() if type(item) is dict else item)) <= _LEAVES:
-        return type(item)(item)
+    if type(item) in _FLAT:
+        for part in item.values() if type(item) is dict else item:
+            if type(part) not in _LEAVES:
+                break
+        else:
+            return item if type(item) is tuple else item.copy()
     return map_tensors(item, lambda tensor: tensor)
 
 

@@ -85,7 +85,7 @@ class LightningHost(Host):
     @property
     @override
     def position(self) -> Position:
-        return Position(self.trainer.current_epoch, self._loop.global_step, self._loop.batch_idx)
+        return tuple.__new__(Position, (self.trainer.current_epoch, self._loop.global_step, self._loop.batch_idx))
 
     @property
     @override

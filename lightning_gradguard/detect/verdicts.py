@@ -52,18 +52,18 @@ def is_healthy(grads: Sequence[Any], losses: Sequence[Tensor], highest_loss: flo
 
     It is for tensors that were plain a step ago, and takes the first one's device for that of all.
     """
-    if set(map(type, grads)) != _DENSE or not losses:
-        return False
     try:
         numbers = compat.norms_on_host(grads, losses)
-    except RuntimeError:  # a sparse gradient, or several devices
+    except (RuntimeError, TypeError):  # a gradient that is missing or sparse, or several devices
         return False
-    if not math.isfinite(sum(numbers)):
-        return False
+    # Plain loops, which take less time here than `min`, `sum` and `all` with their code out of the processor's cache.
     for _ in losses:
-        if numbers.pop() > highest_loss:
+        if not -math.inf < numbers.pop() <= highest_loss:
             return False
-    return all(numbers)
+    for norm in numbers:
+        if not 0.0 < norm < math.inf:
+            return False
+    return bool(losses)
 
 
 def are_plain(tensors: Sequence[Tensor | None]) -> bool:

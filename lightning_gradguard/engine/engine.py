@@ -1,6 +1,6 @@
 """The order of the guard's work in a step. A host calls `Engine` at each point of its loop."""
 
-import math
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -321,7 +321,7 @@ class Engine:
             and reading.loss is not None
             and are_plain([*map(_GRAD, self._host.parameters_of(optimizer)), *losses])
         ):
-            highest_loss = min((each.quiet_up_to(optimizer) for each in self._observers), default=math.inf)
+            highest_loss = min([sys.float_info.max, *(each.quiet_up_to(optimizer) for each in self._observers)])
             if reading.loss <= highest_loss:
                 self._quiet_up_to[id(optimizer)] = highest_loss
 
