@@ -37,8 +37,8 @@ def test_a_strict_device_gives_the_findings_and_repairs_of_the_cpu():
         "bad_data": ["skip"],
         "stalled": [None],
     }
-    # Steps 18 to 32, between two recorded ones. One of them ends with an early look at a sample of the weights.
-    assert sorted(transfers[17:32]) == [1] * 14 + [2]
+    # Steps 18 to 32, between two recorded ones.
+    assert transfers[17:32] == [1] * 15
 
 
 # All the cases take a quarter of an hour on the device without their repairs, so these stand for each symptom.

@@ -1,5 +1,6 @@
 """The signs of each kind of stall in a model, its optimizers and its recorded steps. None of them looks at a weight."""
 
+import math
 import statistics
 import weakref
 from collections.abc import Iterator
@@ -28,6 +29,8 @@ PATIENCE = 16
 _RARE_OPTIMIZER_PATIENCE = 256
 # Updates that round away are looked for in this many first steps at a steady rate. Later, weights may have converged.
 _LOST_UPDATE_LOOKS = 4
+# A weight is not sampled again while its update is this many times what its dtype could hold at the last look.
+_FAR = 100
 # Momentum of 0.9 makes a step ten times the gradient's.
 _MOMENTUM_GAIN = 10
 # A gradient this far below the others' is rounding noise, as that of a bias before a normalisation is.
@@ -70,6 +73,8 @@ class _History:
     is_toggled_off: bool = False
     rates: list[float] = field(default_factory=list)
     steady_looks: int = 0
+    #: The smallest update that each weight could hold, when it was last sampled.
+    resolutions: dict[str, float] = field(default_factory=dict)
     steps: int = 0
 
 
@@ -240,12 +245,11 @@ class Signs:
                 and is_measurable(tensor)
             ):
                 steps[name] = tensor, rate * (_MOMENTUM_GAIN * size if is_plain else 1.0)
-        sizes = read([sample(tensor) for tensor, _ in steps.values()]).norms
-        lost = {
-            name: tensor
-            for (name, (tensor, step)), norm in zip(steps.items(), sizes, strict=True)
-            if step < torch.finfo(tensor.dtype).eps * norm / min(tensor.numel(), SAMPLED) ** 0.5
-        }
+        known = self._history(optimizer).resolutions
+        near = {name: tensor for name, (tensor, step) in steps.items() if step < _FAR * known.get(name, math.inf)}
+        for (name, tensor), norm in zip(near.items(), read(list(map(sample, near.values()))).norms, strict=True):
+            known[name] = torch.finfo(tensor.dtype).eps * norm / min(tensor.numel(), SAMPLED) ** 0.5
+        lost = {name: tensor for name, tensor in near.items() if steps[name][1] < known[name]}
         for dtype in dict.fromkeys(tensor.dtype for tensor in lost.values()):
             own = {name: tensor for name, tensor in lost.items() if tensor.dtype == dtype}
             # In float32, plain SGD leaves a weight with a faint gradient where it is in many a model that trains.
