@@ -3,7 +3,6 @@
 import logging
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import lightning as L
 import torch
@@ -43,14 +42,7 @@ class Task(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=1e-4)
 
 
-def fit(
-    net: nn.Module,
-    shape: tuple[int, ...],
-    steps: int,
-    callbacks: list[L.Callback],
-    accelerator: str = "cpu",
-    **options: Any,
-) -> None:
+def fit(net: nn.Module, shape: tuple[int, ...], steps: int, callbacks: list[L.Callback], **options: bool) -> None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning_gradguard"):
@@ -61,7 +53,7 @@ def fit(
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    trainer = L.Trainer(callbacks=callbacks, max_epochs=1, accelerator=accelerator, **quiet, **options)
+    trainer = L.Trainer(callbacks=callbacks, max_epochs=1, accelerator="cpu", **quiet, **options)
     # A plain list, so that no loading time flatters the ratios.
-    batches = [(torch.randn(shape, device=accelerator), torch.randn(shape, device=accelerator))] * steps
+    batches = [(torch.randn(shape), torch.randn(shape))] * steps
     trainer.fit(Task(net), torch.utils.data.DataLoader(batches, batch_size=None))
