@@ -133,6 +133,7 @@ def on_signal():
 
 
 @needs_timers
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("seed", range(12))
 def test_all_state_comes_back_from_a_real_signal_at_a_random_time(seed, on_signal):
     def interrupt(*args):
@@ -144,7 +145,8 @@ def test_all_state_comes_back_from_a_real_signal_at_a_random_time(seed, on_signa
         return model(torch.ones(3)).round().sum() + 9
 
     def diagnose_until_interrupted():
-        signal.setitimer(signal.ITIMER_VIRTUAL, random.Random(seed).uniform(0.001, 0.05))
+        # Python drops an interrupt that lands in a weak reference's callback, so it comes again.
+        signal.setitimer(signal.ITIMER_VIRTUAL, random.Random(seed).uniform(0.001, 0.05), 5)
         while True:
             diagnose(model, step)
 
