@@ -8,7 +8,7 @@ from operator import eq
 import torch
 
 from lightning_gradguard.findings import Kind
-from lightning_gradguard.record.graph import Call, Edge, Record, Value, counted
+from lightning_gradguard.record.graph import Call, Edge, Record, Value, ancestors, counted
 
 # In a set of sources, the bit for all that is no parameter.
 _DATA = 1
@@ -62,7 +62,7 @@ class Judge:
     """
 
     def __init__(self, record: Record, frozen: Collection[str], was_live: Callable[[str], bool]) -> None:
-        self._users, self._losses = record.users(), set(record.losses)
+        self._record = record
         self._bits = {name: 2 << index for index, name in enumerate(record.parameters)}
         self._frozen = self.bits(frozen)
         self._never_live = self.bits([name for name in self._bits if not was_live(name)])
@@ -204,16 +204,8 @@ class Judge:
         return outward and is_bound and bool(own & ~(self.stuck & self._never_live))
 
     def _is_loss_term(self, value: Value) -> bool:
-        pending, seen = [value], {value}
-        while pending and len(seen) < _TERM_REACH:
-            current = pending.pop()
-            if current in self._losses:
-                return True
-            for call, _ in self._users.get(current, ()):
-                if call.op.sums:
-                    pending += [output for output in call.outputs if output not in seen]
-                    seen.update(call.outputs)
-        return False
+        sums = self._record.descendants([value], lambda call, edge: call.op.sums, _TERM_REACH)
+        return any(each in self._record.losses for each in sums)
 
 
 def _custom(call: Call, edge: Edge, result: Value) -> Block:
@@ -336,26 +328,14 @@ def _zero_factors(call: Call, edge: Edge) -> list[Edge]:
 
 def _rounding_behind(zeros: list[Value]) -> Call | None:
     """The rounding that gave nothing but zeros, a few calls before these. A straight-through line may lie between."""
-    values = list(zeros)
-    for value in values:
-        if value.call is not None and len(values) < _ROUNDING_REACH:
-            if value.call.op.family == "rounding" and value.zero and value.call.inputs:
-                return value.call
-            values += [edge.value for edge in value.call.inputs]
-    return None
+    makers = (value.call for value in ancestors(zeros, limit=_ROUNDING_REACH) if value.zero and value.inputs)
+    return next((call for call in makers if call is not None and call.op.family == "rounding"), None)
 
 
 def _zero_origins(zeros: list[Value]) -> list[Value]:
     """Follow all-zero values back to those that were zero first."""
-    origins, seen = [], set(zeros)
-    while zeros:
-        value = zeros.pop()
-        earlier = [edge.value for edge in value.call.inputs if edge.value.zero] if value.call else []
-        if not earlier:
-            origins.append(value)
-        zeros += [each for each in earlier if each not in seen]
-        seen.update(earlier)
-    return origins
+    earlier = ancestors(zeros, lambda call, edge: edge.value.zero)
+    return [value for value in earlier if not any(each.zero for each in value.inputs)]
 
 
 def _underflows(call: Call, edge: Edge, result: Value) -> bool:

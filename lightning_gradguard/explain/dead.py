@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 from lightning_gradguard.explain.blocks import Block, Judge
 from lightning_gradguard.explain.cuts import Cut, cuts_on
 from lightning_gradguard.explain.fault import Fault
-from lightning_gradguard.explain.flow import ancestors
 from lightning_gradguard.explain.nonfinite import hidden_origin
 from lightning_gradguard.explain.paths import Hop, Routes, find_routes, hops
 from lightning_gradguard.explain.python_values import link_python_values
 from lightning_gradguard.findings import Cause, CauseKey, cause_key
-from lightning_gradguard.record.graph import Call, Record, Value
+from lightning_gradguard.record.graph import Call, Record, Value, ancestors
 
 # Each round frees the parameters behind one more zero that is about to move.
 _ROUNDS = 12

@@ -1,6 +1,6 @@
 """For each value of a record: which parameters it was computed from, and which it can send a gradient to."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 
 from lightning_gradguard.explain.blocks import Effect, Judge
 from lightning_gradguard.record.graph import Call, Edge, Record, Value
@@ -70,16 +70,3 @@ class Flow:
             self._passing.add(edge)
         if is_uncut:
             self._open[result], self._uncut[result] = is_open, is_uncut
-
-
-def ancestors(values: Iterable[Value], up_to: Callable[[Value], object] = lambda value: False) -> set[Value]:
-    """The values, and all that they were computed from, but for what lies behind those that `up_to` accepts."""
-    pending = list(values)
-    found = set(pending)
-    while pending:
-        value = pending.pop()
-        for edge in value.call.inputs if value.call and not up_to(value) else ():
-            if edge.value not in found:
-                found.add(edge.value)
-                pending.append(edge.value)
-    return found

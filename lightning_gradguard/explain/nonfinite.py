@@ -1,14 +1,13 @@
 """Follows NaN and inf from the parameters' gradients to where they were made."""
 
-from collections import deque
 from collections.abc import Collection
 
 import torch
 
 from lightning_gradguard.explain.fault import Fault
-from lightning_gradguard.explain.flow import ancestors
 from lightning_gradguard.findings import CauseKey, Kind
-from lightning_gradguard.record.graph import Call, Edge, Positions, Record, Value, counted
+from lightning_gradguard.record.graph import Call, Edge, Positions, Record, Value, ancestors, counted
+from lightning_gradguard.record.walk import walk
 
 _Users = dict[Value, list[tuple[Call, Edge]]]
 # Downstream of a maker, a mask is looked for among this many values.
@@ -86,13 +85,12 @@ def hidden_origin(value: Value) -> Value | None:
 
 def _checked_by(check: Call) -> Value | None:
     """The value that is not finite from which a check, such as `if loss.isnan()`, computed its answer."""
-    values = [edge.value for edge in check.inputs]
-    for value in values:
-        if not value.finite and not _is_deliberate(value):
-            return value
-        if value.sort != "float" and value.call is not None and len(values) < _CHECK_REACH:
-            values += [*(edge.value for edge in value.call.inputs), *value.call.inspects]
-    return None
+
+    def tested(value: Value) -> list[Value]:
+        return [*value.inputs, *value.call.inspects] if value.sort != "float" and value.call is not None else []
+
+    values = walk((edge.value for edge in check.inputs), tested, _CHECK_REACH)
+    return next((value for value in values if not value.finite and not _is_deliberate(value)), None)
 
 
 def _fault(maker: Call, nonfinite: list[Edge], users: _Users, record: Record) -> Fault:
@@ -104,7 +102,7 @@ def _fault(maker: Call, nonfinite: list[Edge], users: _Users, record: Record) ->
         evidence = f"`{maker.op}.backward` received a finite gradient and returned {count} NaN or inf"
         return Fault(maker.place.cause("custom_backward", maker.op, evidence), culprits=[maker])
 
-    mask = _mask(maker, users) if all(unused) and all(loss.finite for loss in record.losses) else None
+    mask = _mask(maker, record) if all(unused) and all(loss.finite for loss in record.losses) else None
     if mask is not None:
         computed = origin is not None and origin.call is not None and _computes(origin.call)
         blamed = origin.call if origin is not None and origin.call is not None and computed else maker
@@ -224,17 +222,12 @@ def _computes(call: Call) -> bool:
     return bool(call.inputs) and not call.op.moves and not call.op.fills
 
 
-def _mask(maker: Call, users: _Users) -> Call | None:
+def _mask(maker: Call, record: Record) -> Call | None:
     """The nearest later call that leaves elements out, and so gives them a gradient of zero."""
-    pending, seen = deque(maker.outputs), set(maker.outputs)
-    while pending and len(seen) < _MASK_REACH:
-        for call, edge in users.get(pending.popleft(), ()):
-            if edge.sent is None:
-                continue
+    for value in record.descendants(maker.outputs, lambda call, edge: edge.sent is not None, _MASK_REACH):
+        for call, edge in record.users().get(value, ()):
             if edge.has_zeros and _drops(call, edge):
                 return call
-            pending += [value for value in call.outputs if value not in seen]
-            seen.update(call.outputs)
     return maker if maker.op.drops else None
 
 

@@ -9,13 +9,14 @@ from lightning_gradguard.explain.blocks import Judge
 from lightning_gradguard.explain.cuts import cuts_on
 from lightning_gradguard.explain.dead import Circumstances, explain_dead, faults_on_paths
 from lightning_gradguard.explain.fault import Fault, Hidden
-from lightning_gradguard.explain.flow import STRUCTURAL, Flow, ancestors
+from lightning_gradguard.explain.flow import STRUCTURAL, Flow
 from lightning_gradguard.explain.paths import find_routes
 from lightning_gradguard.explain.python_values import link_python_values
 from lightning_gradguard.explain.quantized import replacements
 from lightning_gradguard.explain.terms import Term, quoted, terms_of
 from lightning_gradguard.findings import CauseKey
-from lightning_gradguard.record.graph import Edge, Record, Value
+from lightning_gradguard.record.graph import Edge, Record, Value, ancestors
+from lightning_gradguard.record.walk import walk
 
 
 def explain_partial(
@@ -60,10 +61,10 @@ def _cut_terms(flow: Flow, terms: list[Term], between: set[Value], held: int) ->
     # In `shown + x - x.detach()` the loss has one value and another gradient, and all its constants are meant.
     if not live or not cut or any(_undoes_a_term(term, between) for term in cut):
         return
-    used = ancestors(term.value for term in live)
+    used = set(ancestors(term.value for term in live))
     for term in cut:
         # A mask or a straight-through line inside the model, which all terms share, is no target.
-        own = ancestors([term.value], lambda value: flow.uncut(value) & held)
+        own = walk([term.value], lambda value: [] if flow.uncut(value) & held else value.inputs)
         constants = {value for value in own if flow.sources(value) & held and not flow.uncut(value) & held}
         if _shares_a_target(flow, constants, used) or (term.is_elementwise and _undetached(term.value) is not None):
             continue

@@ -7,11 +7,12 @@ from itertools import dropwhile
 from lightning_gradguard import compat
 from lightning_gradguard.explain.flow import Flow
 from lightning_gradguard.explain.paths import Hop
-from lightning_gradguard.record.graph import Call, Edge, Value
+from lightning_gradguard.record.graph import Call, Edge, Value, ancestors
+from lightning_gradguard.record.walk import walk
 
 # A quantizer is a handful of calls, so its parts are looked for among this many.
 _REACH = 24
-_Step = tuple[Call, Edge, Value]
+_Steps = tuple[tuple[Call, Edge, Value], ...]
 
 
 @dataclass
@@ -41,7 +42,7 @@ def replacements(flow: Flow, terms: Collection[Value]) -> Iterator[Replacement]:
         edge = next((edge for edge in call.inputs if edge.value.sort == "float" and flow.sources(edge.value)), None)
         if edge is None or not (is_choice or (is_step and call.grad_enabled and flow.uncut(edge.value))):
             continue
-        found = _nearest_code(flow, call, edge) if is_choice else _Copy([edge.value], [(call, edge, call.outputs[0])])
+        found = _nearest_code(flow, call, edge) if is_choice else _Copy([edge.value], ((call, edge, call.outputs[0]),))
         if found is not None and (replacement := _unreached(flow, found, terms)) is not None:
             yield replacement
 
@@ -51,7 +52,7 @@ class _Copy:
     """The values that are quantized, and the steps that make their copy."""
 
     originals: list[Value]
-    steps: list[_Step]
+    steps: _Steps
 
 
 def _nearest_code(flow: Flow, call: Call, edge: Edge) -> _Copy | None:
@@ -59,15 +60,15 @@ def _nearest_code(flow: Flow, call: Call, edge: Edge) -> _Copy | None:
     indices = next((value for value in call.outputs if value.sort == "int"), None)
     if indices is None:
         return None
-    behind = _walk_back([edge.value], lambda maker: True)
-    for steps in _walk_on(
-        flow, [(call, edge, indices)], lambda user, _: user.op.moves or user.op.casts or user.op.encodes
+    behind = _near([edge.value])
+    for steps in _ways_on(
+        flow, ((call, edge, indices),), lambda user, _: user.op.moves or user.op.casts or user.op.encodes
     ):
         user, used, _ = steps[-1]
         others = [other.value for other in user.inputs if other is not used and other.value.sort == "float"]
         if len(steps) == 1 or not (user.op.looks_up or user.op.contracts) or not others or flow.reads_batch(others[0]):
             continue
-        table = set(_walk_back(others[:1], _keeps_elements)).intersection(behind)
+        table = set(_near(others[:1], lambda maker, _: _keeps_elements(maker))).intersection(behind)
         if table:
             return _Copy(_compared_with(flow, table, behind), steps)
     return None
@@ -75,18 +76,18 @@ def _nearest_code(flow: Flow, call: Call, edge: Edge) -> _Copy | None:
 
 def _compared_with(flow: Flow, table: set[Value], behind_scores: list[Value]) -> list[Value]:
     """The scores lead back to what is compared with the table: the last values that do not depend on it."""
-    from_table = _descendants(flow, table, lambda user, edge: edge.value in behind_scores)
-    near = _walk_back(
+    from_table = set(flow.record.descendants(table, lambda user, edge: edge.value in behind_scores))
+    near = _near(
         behind_scores[:1],
-        lambda maker: not from_table.isdisjoint(maker.outputs) or maker.op.by_row or maker.op.passes_all,
+        lambda maker, _: not from_table.isdisjoint(maker.outputs) or maker.op.by_row or maker.op.passes_all,
     )
     return [value for value in near if value not in from_table and flow.reads_batch(value)]
 
 
 def _unreached(flow: Flow, copy: _Copy, terms: Collection[Value]) -> Replacement | None:
-    originals = {value for value in _walk_back(copy.originals, _keeps_elements, flow.sources) if flow.sources(value)}
+    alike = _near(copy.originals, lambda maker, edge: _keeps_elements(maker) and flow.sources(edge.value))
     size = max((value.size for value in copy.originals), default=0)
-    originals = {value for value in originals if value.size >= size}
+    originals = {value for value in alike if flow.sources(value) and value.size >= size}
     parameters = 0
     for value in originals:
         parameters |= flow.uncut(value)
@@ -94,18 +95,12 @@ def _unreached(flow: Flow, copy: _Copy, terms: Collection[Value]) -> Replacement
     if steps is None:
         return None
     # A reduction of the original that goes into the copy is its scale.
-    parts = _walk_back(
-        [steps[-1][1].value], lambda maker: originals.isdisjoint(maker.outputs) or _keeps_elements(maker)
-    )
+    parts = _near([steps[-1][1].value], lambda maker, _: originals.isdisjoint(maker.outputs) or _keeps_elements(maker))
     scales = {value.call for value in parts if value.call is not None and _is_reduction(value.call)}
-    reached = _descendants(flow, originals, lambda user, edge: flow.passes(edge) and user not in scales)
+    reached = set(flow.record.descendants(originals, lambda user, edge: flow.passes(edge) and user not in scales))
     if _has_own_target(flow, originals, reached):
         return None
-    using = _descendants(
-        flow,
-        {steps[-1][2]},
-        lambda user, edge: user.grad_enabled and not user.op.detaches and edge.value.sort == "float",
-    )
+    using = set(flow.record.descendants([steps[-1][2]], _could_pass_gradient))
     cut_off = [term for term in terms if term in using and term not in reached]
     if not cut_off:
         return None
@@ -115,7 +110,11 @@ def _unreached(flow: Flow, copy: _Copy, terms: Collection[Value]) -> Replacement
     return Replacement(path, parameters, cut_off, any(flow.uncut(scale.outputs[0]) & parameters for scale in scales))
 
 
-def _into_layer(flow: Flow, steps: list[_Step], originals: set[Value]) -> list[_Step] | None:
+def _could_pass_gradient(user: Call, edge: Edge) -> bool:
+    return user.grad_enabled and not user.op.detaches and edge.value.sort == "float"
+
+
+def _into_layer(flow: Flow, steps: _Steps, originals: set[Value]) -> _Steps | None:
     """The steps on to a layer that takes the copy, unmixed, as its input or as its weight."""
 
     def keeps_copy(user: Call, used: Edge) -> bool:
@@ -129,7 +128,7 @@ def _into_layer(flow: Flow, steps: list[_Step], originals: set[Value]) -> list[_
         return (_keeps_elements(user) or is_level) and user.grad_enabled and not user.op.detaches and not is_mixed
 
     is_activation = any(map(flow.reads_batch, originals))
-    for longer in _walk_on(flow, steps, keeps_copy):
+    for longer in _ways_on(flow, steps, keeps_copy):
         user, used, _ = longer[-1]
         others = [other.value for other in user.inputs if other is not used]
         is_layer = len(longer) > len(steps) and user.op.contracts and used.value.sort == "float" and user.grad_enabled
@@ -144,9 +143,8 @@ def _is_detached(value: Value, originals: set[Value]) -> bool:
 
 def _has_own_target(flow: Flow, originals: set[Value], reached: set[Value]) -> bool:
     """Whether the original is a prediction that is compared with the batch. Passing on its hard form is meant."""
-    derived, users = _descendants(flow, originals, lambda user, edge: True), flow.record.users()
-    derived |= _noise_after(flow, originals)
-    reaching = flow.record.reaching_loss()
+    derived = _noise_after(flow, originals).union(flow.record.descendants(originals))
+    users, reaching = flow.record.users(), flow.record.reaching_loss()
     return any(
         flow.reads_batch(other.value) and other.value not in derived and not flow.sources(other.value)
         for value in reached
@@ -183,33 +181,15 @@ def _is_reduction(call: Call) -> bool:
     return call.outputs[0].size < largest and not (call.op.moves or call.op.multiplies or call.op.is_loss)
 
 
-def _walk_back(
-    values: list[Value], through: Callable[[Call], bool], wanted: Callable[[Value], object] = lambda value: True
-) -> list[Value]:
-    """The values and their nearest ancestors, by way of the calls that `through` accepts."""
-    found = list(values)
-    for value in found:
-        if value.call is not None and through(value.call) and len(found) < 2 * _REACH:
-            found += [edge.value for edge in value.call.inputs if edge.value not in found and wanted(edge.value)]
-    return found
+def _near(values: list[Value], through: Callable[[Call, Edge], object] | None = None) -> list[Value]:
+    return list(ancestors(values, through, 2 * _REACH))
 
 
-def _walk_on(flow: Flow, steps: list[_Step], through: Callable[[Call, Edge], bool]) -> Iterator[list[_Step]]:
+def _ways_on(flow: Flow, steps: _Steps, through: Callable[[Call, Edge], bool]) -> Iterator[_Steps]:
     """Each way to add one call to the steps, and to go on from there for as long as `through` accepts the call."""
-    pending, users = [steps], flow.record.users()
-    for way in pending:
-        for user, used in users.get(way[-1][2], ()):
-            longer = [*way, (user, used, user.outputs[0])]
-            yield longer
-            if len(pending) < _REACH and through(user, used):
-                pending.append(longer)
 
+    def longer(way: _Steps) -> list[_Steps]:
+        return [(*way, (user, used, user.outputs[0])) for user, used in flow.record.users().get(way[-1][2], ())]
 
-def _descendants(flow: Flow, values: set[Value], through: Callable[[Call, Edge], bool]) -> set[Value]:
-    found, pending, users = set(values), list(values), flow.record.users()
-    while pending:
-        for user, edge in users.get(pending.pop(), ()):
-            if user.outputs[0] not in found and through(user, edge):
-                found.update(user.outputs)
-                pending += user.outputs
-    return found
+    for way in walk([steps], lambda way: [each for each in longer(way) if through(*each[-1][:2])], _REACH):
+        yield from longer(way)

@@ -1,6 +1,6 @@
 """What a record shows about weights that may not train."""
 
-from lightning_gradguard.record.graph import Call, Record, Value
+from lightning_gradguard.record.graph import Call, Edge, Record, Value, ancestors
 
 # An initialisation is a few calls long.
 _INITIALISATION = 12
@@ -13,13 +13,8 @@ def with_gradient(record: Record) -> set[str]:
 
 def reached_by(loss: Value, record: Record) -> set[str]:
     """The parameters that the graph of one loss leads to."""
-    pending, seen = [loss], {loss}
-    while pending:
-        call = pending.pop().call
-        fresh = {edge.value for edge in call.inputs if edge.linked} - seen if call else set()
-        seen |= fresh
-        pending += fresh
-    return {value.name for value in seen if value.is_parameter and value.name}
+    linked = ancestors([loss], lambda call, edge: edge.linked)
+    return {value.name for value in linked if value.is_parameter and value.name}
 
 
 def made_in_step(record: Record) -> list[Call]:
@@ -41,15 +36,13 @@ def _got_gradient(value: Value, record: Record) -> bool:
 
 def _random_maker(value: Value) -> Call | None:
     """The call that gave a value its random contents, if nothing from outside the step went into them."""
-    values = [value]
-    for each in values:
-        if each.call is None or len(values) > _INITIALISATION:
+
+    def is_kept(call: Call, edge: Edge) -> bool:
+        return not (call.in_place and call.op.overwrites and edge.slot == 0)
+
+    for each in ancestors([value], is_kept, _INITIALISATION):
+        if each.call is None:
             return None
         if each.call.op.draws:
             return value.call
-        values += [
-            edge.value
-            for edge in each.call.inputs
-            if not (each.call.in_place and each.call.op.overwrites and edge.slot == 0)
-        ]
     return None

@@ -8,6 +8,7 @@ from lightning_gradguard.explain.python_values import PYTHON
 from lightning_gradguard.record import source
 from lightning_gradguard.record.graph import Call, Edge, Value
 from lightning_gradguard.record.source import Spot
+from lightning_gradguard.record.walk import walk
 
 # A term is quoted on one line of the message.
 _LONGEST_QUOTE = 80
@@ -26,18 +27,22 @@ class Term:
 
 
 def terms_of(loss: Value, flow: Flow, held: int) -> tuple[list[Term], set[Value]]:
-    """The terms, and every value between them and the loss. A sum that gives none of `held` a gradient stays whole."""
-    terms, between, pending = [], {loss}, [Term(loss, loss)]
-    while pending:
-        term = pending.pop()
-        parts = _parts(term, flow, held) if flow.uncut(term.value) & held else None
+    """The terms in the order in which they were computed, and every value between them and the loss.
+
+    A sum that gives none of `held` a gradient stays whole.
+    """
+    found = {loss: Term(loss, loss)}
+    terms: list[Term] = []
+
+    def split(value: Value) -> list[Value]:
+        parts = _parts(found[value], flow, held) if flow.uncut(value) & held else None
         if parts is None:
-            terms.append(term)
-        for part in reversed(parts or ()):
-            if part.value not in between:
-                between.add(part.value)
-                pending.append(part)
-    return terms, between
+            terms.append(found[value])
+        return [found.setdefault(part.value, part).value for part in parts or ()]
+
+    between = set(walk([loss], split))
+    made_at = {value: index for index, call in enumerate(flow.record.calls) for value in call.outputs}
+    return sorted(terms, key=lambda term: made_at.get(term.value, -1)), between
 
 
 def _parts(term: Term, flow: Flow, held: int) -> list[Term] | None:

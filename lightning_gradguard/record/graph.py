@@ -1,7 +1,7 @@
 """The record of one step: values, the calls between them, and a summary of each gradient. It holds no activations."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,6 +13,7 @@ from lightning_gradguard import compat
 from lightning_gradguard.detect.verdicts import elements
 from lightning_gradguard.record.ops import Op, Slot
 from lightning_gradguard.record.places import Place
+from lightning_gradguard.record.walk import walk
 
 Sort = Literal["float", "int", "bool", "python"]
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -132,6 +133,11 @@ class Value:
         return self.role == "parameter"
 
     @property
+    def inputs(self) -> "list[Value]":
+        """The values that it was computed from directly."""
+        return [edge.value for edge in self.call.inputs] if self.call else []
+
+    @property
     def size(self) -> int:
         return self.range.size if self.range else 0
 
@@ -214,24 +220,27 @@ class Record:
     _users: dict[Value, list[tuple[Call, Edge]]] | None = None
     _reaching: set[Value] | None = None
 
+    def descendants(
+        self, values: Iterable[Value], through: Callable[[Call, Edge], object] | None = None, limit: int | None = None
+    ) -> Iterator[Value]:
+        """The values and what was computed from them, the nearest first, by way of the uses that `through` accepts."""
+        users = self.users()
+
+        def results(value: Value) -> Iterator[Value]:
+            for call, edge in users.get(value, ()):
+                if through is None or through(call, edge):
+                    yield from call.outputs
+
+        return walk(values, results, limit)
+
     def derived_from(self, names: Iterable[str]) -> set[Value]:
         """The values of these parameters, and every value that was computed from them."""
-        pending = [value for name in names for value in self.parameters.get(name, ())]
-        derived, users = set(pending), self.users()
-        while pending:
-            for call, _ in users.get(pending.pop(), ()):
-                if call.outputs[0] not in derived:
-                    derived.update(call.outputs)
-                    pending += call.outputs
-        return derived
+        return set(self.descendants(value for name in names for value in self.parameters.get(name, ())))
 
     def reaching_loss(self) -> set[Value]:
         """The losses, and every value that one was computed from."""
         if self._reaching is None:
-            self._reaching = set(self.losses)
-            for call in reversed(self.calls):
-                if not self._reaching.isdisjoint(call.outputs):
-                    self._reaching.update([edge.value for edge in call.inputs])
+            self._reaching = set(ancestors(self.losses))
         return self._reaching
 
     def users(self) -> dict[Value, list[tuple[Call, Edge]]]:
@@ -245,3 +254,16 @@ class Record:
     def changed(self) -> None:
         """Call it after adding a call, an edge or a loss to a record that may have been asked about."""
         self._users = self._reaching = None
+
+
+def ancestors(
+    values: Iterable[Value], through: Callable[[Call, Edge], object] | None = None, limit: int | None = None
+) -> Iterator[Value]:
+    """The values and what they were computed from, the nearest first, by way of the uses that `through` accepts."""
+
+    def inputs(value: Value) -> list[Value]:
+        if value.call is None or through is None:
+            return value.inputs
+        return [edge.value for edge in value.call.inputs if through(value.call, edge)]
+
+    return walk(values, inputs, limit)

@@ -13,6 +13,7 @@ from lightning_gradguard import compat
 from lightning_gradguard.compat import interpreter
 from lightning_gradguard.record.graph import Call, Edge, Range, Value, nonfinite_mask
 from lightning_gradguard.record.graph_release import SAFE_NODES, Nodes
+from lightning_gradguard.record.walk import walk
 
 _Grads = Sequence[Tensor | None]
 CAPTURED = "captured"
@@ -54,23 +55,20 @@ class Joiner:
         if len(results) == 1 and not twins and self._join_directly(call, results[0]):
             return
         fresh = [tensor.grad_fn for tensor in results if tensor.grad_fn is not None and self.marked(tensor) is None]
-        pending: list[Any] = list(dict.fromkeys(fresh))
-        seen = dict.fromkeys(pending)
         edges: dict[Value, list[Edge]] = {}
         for edge in call.inputs:
             edges.setdefault(edge.value, []).append(edge)
         edges.update({value: [edge] for value, edge in (twins or {}).items() if value not in edges})
-        while pending:
-            node = pending.pop()
-            exits = []
+
+        def hook(node: Any) -> list[Any]:
+            """Hook the node where it leads to marked ones, and return the others that it leads to."""
+            exits, unmarked = [], []
             for position, (earlier, number) in enumerate(node.next_functions):
                 if earlier is None:
                     continue
                 value = self._value_at(earlier, number)
                 if value is None:
-                    if earlier not in seen:
-                        seen[earlier] = None
-                        pending.append(earlier)
+                    unmarked.append(earlier)
                     continue
                 if value not in edges:
                     edges[value] = [Edge(CAPTURED, value)]
@@ -80,7 +78,9 @@ class Joiner:
                     exits.append((position, edge))
             if exits:
                 node.register_hook(partial(self._note_sent, call, exits))
-        self._nodes.add(list(seen))
+            return unmarked
+
+        self._nodes.add(list(walk(fresh, hook)))
         for tensor, value in zip(results, call.outputs, strict=True):
             self.mark(tensor, value)
 
@@ -173,16 +173,9 @@ class Joiner:
 
 def cannot_backward(loss: Tensor) -> bool:
     """Whether the graph holds an operation whose derivative raises, as that of `//` does. It gives up on a huge one."""
-    pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen = set(pending)
-    while pending and len(seen) < SAFE_NODES:
-        node = pending.pop()
-        if type(node).__name__ == "NotImplemented":
-            return True
-        earlier = {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= earlier
-        pending += earlier
-    return False
+    starts: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    nodes = walk(starts, lambda node: [each for each, _ in node.next_functions if each is not None], SAFE_NODES)
+    return any(type(node).__name__ == "NotImplemented" for node in nodes)
 
 
 def summary(tensor: Tensor) -> Range | None:

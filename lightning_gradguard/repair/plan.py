@@ -10,6 +10,7 @@ from lightning_gradguard.explain.fault import Fault
 from lightning_gradguard.explain.paths import hops
 from lightning_gradguard.nn import Discretizer
 from lightning_gradguard.record.graph import Call, Record, Value
+from lightning_gradguard.record.walk import walk
 
 _REPAIRABLE = ("hard_where", "discretization", "index_rebuild")
 # A fill this large stands for minus infinity, and no blend with it means anything.
@@ -121,13 +122,9 @@ def _with_companions(cuts: list[Cut], record: Record, parameters: Iterable[str])
         is_input = call.op.family is not None and value not in call.outputs and value in derived
         return [other for other in near if is_input and other.op.family == call.op.family and other is not value.call]
 
-    found = dict.fromkeys(call for cut in cuts for call in cut.calls)
-    pending = list(found)
-    while pending:
-        call = pending.pop()
-        for value in (*call.outputs, *(edge.value for edge in call.inputs)):
-            for other in neighbours(call, value):
-                if other not in found and other.grad_enabled and reaching.intersection(other.outputs):
-                    found[other] = None
-                    pending.append(other)
-    return list(found)
+    def companions(call: Call) -> list[Call]:
+        values = (*call.outputs, *(edge.value for edge in call.inputs))
+        near = [other for value in values for other in neighbours(call, value)]
+        return [other for other in near if other.grad_enabled and not reaching.isdisjoint(other.outputs)]
+
+    return list(walk((call for cut in cuts for call in cut.calls), companions))
