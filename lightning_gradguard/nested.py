@@ -14,6 +14,8 @@ _FLAT, _LEAVES = {list, tuple, dict}, {Tensor, *_ATOMS}
 _RECORD_DEPTH = 3
 # So may a mapping, though real ones are nested deeper than dataclasses.
 _MAPPING_DEPTH = 12
+#: Stands for an array or a long list.
+MANY_NUMBERS = ...
 
 
 def tensors_in(item: Any, depth: int = 0) -> list[Tensor]:
@@ -50,6 +52,14 @@ def numbers_in(item: Any, most: int = 16) -> tuple[float, ...] | None:
         if inner is None or len(numbers := numbers + inner) > most:
             return None
     return numbers
+
+
+def plain(item: Any) -> Any:
+    """What a record keeps of an argument: a number, text or None as it is, and of anything else the numbers in it."""
+    if type(item) in _ATOMS:
+        return item
+    numbers = numbers_in(item)
+    return MANY_NUMBERS if numbers is None else numbers
 
 
 def named_tensors(item: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Tensor]]:

@@ -49,7 +49,7 @@ def lacking_for_tracing() -> str | None:
         "utils._python_dispatch._get_current_dispatch_mode utils._python_dispatch._pop_mode_temporarily "
         "_C.DisableTorchFunction _C._DisableTorchDispatch _C._are_functorch_transforms_active _C._FunctionBase "
         "_C._push_on_torch_dispatch_stack _C._current_autograd_node _C._has_storage _C._storage_address "
-        f"utils.checkpoint.{NON_REENTRANT_CHECKPOINT[1]}"
+        f"_C._jit_get_schemas_for_operator utils.checkpoint.{NON_REENTRANT_CHECKPOINT[1]}"
     )
     return next((f"torch.{path}" for path in needed.split() if _found(path) is None), None)
 
@@ -251,6 +251,11 @@ def without_top_dispatch_mode() -> AbstractContextManager[Any]:
 
 def running_backward_node() -> Any:
     return _torch._C._current_autograd_node()
+
+
+def schemas_named(name: str) -> list[Any]:
+    """The schema of each overload of the aten operator with this name."""
+    return list(_torch._C._jit_get_schemas_for_operator(f"aten::{name}"))
 
 
 def schema_of(operator: Any) -> Any:

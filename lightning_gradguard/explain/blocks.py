@@ -9,6 +9,7 @@ import torch
 
 from lightning_gradguard.findings import Kind
 from lightning_gradguard.record.graph import Call, Edge, Record, Value, ancestors, counted
+from lightning_gradguard.record.ops import FIRST
 
 # In a set of sources, the bit for all that is no parameter.
 _DATA = 1
@@ -256,7 +257,7 @@ def _normalises_one(call: Call, edge: Edge, result: Value) -> str | None:
         magnitudes is None
         or (result.zero and op.normalises != "features")
         or _is_constant(data)
-        or (op.normalises == "features" and edge.slot != 0)
+        or (op.normalises == "features" and edge.slot != FIRST)
     ):
         return None
     low, high = magnitudes.bounds

@@ -186,7 +186,7 @@ def _spare_scores(fault: Fault, record: Record) -> str | None:
     if any(call.inputs and call.inputs[0].value in scores and call.outputs[-1] in reaching for call in choices):
         return None
     call, shape = softmaxes[0].call, softmaxes[0].result.shape
-    axis = next((int(number) for number in call.numbers or () if -len(shape) <= number < len(shape)), shape.index(1))
+    axis = given if isinstance(given := call.arguments.get("dim"), int) else shape.index(1)
     return (
         f"spare, since `{call.op}` over axis {axis} of shape {shape} weighs a single input, always by 1{_where(call)}"
     )

@@ -34,7 +34,7 @@ class Hop(NamedTuple):
     @property
     def is_target(self) -> bool:
         """Whether the value is what a loss function trains another prediction towards."""
-        return self.call.op.is_loss and self.edge.slot in (1, "target") and self.call.inputs[0].value.live
+        return self.call.op.is_loss and self.edge.slot == "target" and self.call.inputs[0].value.live
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """What a record shows about weights that may not train."""
 
 from lightning_gradguard.record.graph import Call, Edge, Record, Value, ancestors
+from lightning_gradguard.record.ops import FIRST
 
 # An initialisation is a few calls long.
 _INITIALISATION = 12
@@ -38,7 +39,7 @@ def _random_maker(value: Value) -> Call | None:
     """The call that gave a value its random contents, if nothing from outside the step went into them."""
 
     def is_kept(call: Call, edge: Edge) -> bool:
-        return not (call.in_place and call.op.overwrites and edge.slot == 0)
+        return not (call.in_place and call.op.overwrites and edge.slot == FIRST)
 
     for each in ancestors([value], is_kept, _INITIALISATION):
         if each.call is None:

@@ -7,6 +7,7 @@ from lightning_gradguard.explain.flow import Flow
 from lightning_gradguard.explain.python_values import PYTHON
 from lightning_gradguard.record import source
 from lightning_gradguard.record.graph import Call, Edge, Value
+from lightning_gradguard.record.ops import FIRST
 from lightning_gradguard.record.source import Spot
 from lightning_gradguard.record.walk import walk
 
@@ -64,7 +65,7 @@ def _parts(term: Term, flow: Flow, held: int) -> list[Term] | None:
         # A weight is a number, or a mask from the batch. Times anything else, the product is a term of its own.
         if len(carriers) != 1 or any(each.size > 1 and flow.sources(each) for each in weights):
             return None
-        if op.normalises == "ratio" and carriers[0].slot != 0:
+        if op.normalises == "ratio" and carriers[0].slot != FIRST:
             return None
         tensors = carriers
     elif not (op.passes_all or op.rearranges or op.casts):

@@ -1,9 +1,9 @@
 """The record of one step: values, the calls between them, and a summary of each gradient. It holds no activations."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_gradguard import compat
 from lightning_gradguard.detect.verdicts import elements
+from lightning_gradguard.nested import MANY_NUMBERS
 from lightning_gradguard.record.ops import Op, Slot
 from lightning_gradguard.record.places import Place
 from lightning_gradguard.record.walk import walk
@@ -192,10 +193,17 @@ class Call:
     #: The reentrant checkpoint around it, and whether that is cut off from the graph.
     checkpoint: Place | None = None
     in_cut_checkpoint: bool = False
-    #: The Python numbers among the arguments; None for an array or a long list.
-    numbers: tuple[float, ...] | None = ()
+    #: The arguments other than tensors, by name, as `nested.plain` keeps them.
+    arguments: Mapping[Slot, Any] = field(default_factory=dict)
     #: For `autograd.grad`, the first call whose derivative was not finite, and whether only at unused elements.
     nonfinite_slope: "tuple[Call, bool] | None" = None
+
+    @property
+    def numbers(self) -> tuple[float, ...] | None:
+        """The Python numbers among the arguments; None if there is an array or a long list."""
+        parts = [item if isinstance(item, tuple) else (item,) for item in self.arguments.values()]
+        items = [item for part in parts for item in part]
+        return None if MANY_NUMBERS in items else tuple(item for item in items if isinstance(item, (int, float)))
 
     @property
     def takes_zero(self) -> bool:

@@ -8,7 +8,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
+#: The name of an argument, or its position if it has none.
 Slot = int | str
+#: The name of the tensor that an operation works on.
+FIRST = "input"
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +114,7 @@ class Op:
     fills: bool = False
     #: Its result holds whatever the memory held, until a kernel fills it, perhaps unseen.
     uninitialised: bool = False
-    #: It compares a prediction with the target in its second slot.
+    #: It compares a prediction with its argument `target`.
     is_loss: bool = False
 
     # What to do about it.
@@ -148,7 +151,7 @@ class Op:
         """Whether the result depends on the values of the argument in `slot`, and not only on its shape or dtype."""
         if self.reads_nothing or slot == "out":
             return False
-        if slot == 0:
+        if slot == FIRST:
             return not (self.ignores_first or (in_place and self.overwrites))
         return not self.reads_only_first
 
@@ -173,8 +176,8 @@ _VIEW = Op(rearranges=True, sums=True)
 _LOOKUP = Op(looks_up=True)
 _WRITE = Op(looks_up=True, writes_at_indices=True)
 _CONTEST = Op(bounds=True, compares_operands=True)
-_AFFINE = Op(multiplies=True, contracts=True, added_slots=(2, "bias"))
-_NORM = Op(multiplies=True, factor_slots=(0, "weight", 2))
+_AFFINE = Op(multiplies=True, contracts=True, added_slots=("bias",))
+_NORM = Op(multiplies=True, factor_slots=(FIRST, "weight"))
 _DETACH = Op(detaches=True)
 
 # Steps.
@@ -245,10 +248,10 @@ _row("no_grad", keep_history="move this computation out of the region in which g
 _row("checkpoint", cured_by="use_reentrant=False", keep_history="pass `use_reentrant=False` to `checkpoint`")
 
 # Selections and lookups.
-_row("where", selects=True, unmasked_slots=(2, "other"), surrogate="where")
-_row("masked_fill", selects=True, unmasked_slots=(0,), surrogate="masked_fill")
+_row("where", selects=True, unmasked_slots=("other",), surrogate="where")
+_row("masked_fill", selects=True, unmasked_slots=(FIRST,), surrogate="masked_fill")
 _row("masked_scatter", selects=True)
-_row("setitem", _WRITE, selects=True, written_slot=2, returns_none=True, surrogate="setitem")
+_row("setitem", _WRITE, selects=True, written_slot="value", returns_none=True, surrogate="setitem")
 _row("index_put", _WRITE, selects=True)
 _row("scatter", _WRITE, surrogate="scatter")
 _row("index_fill", _WRITE)
@@ -284,7 +287,7 @@ _row("dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout", mult
 _row("scaled_dot_product_attention multi_head_attention_forward", multiplies=True)
 _row("linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d", _AFFINE)
 _row("layer_norm rms_norm group_norm", _NORM, normalises="features")
-_row("batch_norm instance_norm", _NORM, factor_slots=(0, "weight", 3))
+_row("batch_norm instance_norm", _NORM)
 _row("square", at_zero="zero_factor", sums=True)
 _row("pow", at_zero="zero_factor", sums=True, keep_finite="keep the base above zero, as in `x.clamp(min=1e-8) ** p`")
 _row("prod", at_zero="zero_factor", by_row=True)

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from lightning_gradguard import compat
 from lightning_gradguard.compat import interpreter
-from lightning_gradguard.nested import numbers_in, tensors_in
+from lightning_gradguard.nested import plain, tensors_in
+from lightning_gradguard.record.arguments import by_name
 from lightning_gradguard.record.graph import Call, Edge, Positions, Record, Role, Sort, Value
 from lightning_gradguard.record.intercept import Interceptor, Region, Routed
 from lightning_gradguard.record.nodes import CAPTURED, Joiner, summary
-from lightning_gradguard.record.ops import TABLE, Op, Slot, op_named
+from lightning_gradguard.record.ops import FIRST, TABLE, Op, Slot, op_named
 from lightning_gradguard.record.places import Place, is_optimizer_call, is_sharding_call
 from lightning_gradguard.record.spellings import Spelling, spelling_of
 
@@ -82,7 +83,8 @@ class Recorder(Interceptor):
         arguments: list[_Argument] = []
         try:
             with compat.without_modes():
-                for slot, tensor in _arguments(func, args, kwargs, spelling):
+                named = by_name(func, args, kwargs)
+                for slot, tensor in _tensors(func, named, spelling):
                     arguments.append((slot, tensor, self._value_of(tensor), compat.version(tensor), tensor.grad_fn))
         except Exception as error:
             self._fail(error)
@@ -94,9 +96,9 @@ class Recorder(Interceptor):
             try:
                 with compat.without_modes():
                     if not spelling.op.one_per_argument:
-                        self._note(func, spelling, (*args, *kwargs.values()), arguments, result, body)
+                        self._note(func, spelling, named, arguments, result, body)
                     for argument, own in zip(arguments, result, strict=True) if spelling.op.one_per_argument else ():
-                        self._note(func, spelling, (), [argument], own, body)
+                        self._note(func, spelling, {}, [argument], own, body)
             except Exception as error:
                 self._fail(error)
         return result
@@ -159,7 +161,7 @@ class Recorder(Interceptor):
         self,
         func: Any,
         spelling: Spelling,
-        args: tuple[Any, ...],
+        named: dict[Slot, Any],
         arguments: list[_Argument],
         result: Any,
         body: list[Call],
@@ -171,7 +173,7 @@ class Recorder(Interceptor):
             if compat.version(tensor) != version:
                 edited[id(tensor)] = tensor
         if op.rebinds and spelling.in_place:
-            edited = {id(args[0]): args[0]}
+            edited = {id(named[FIRST]): named[FIRST]}
         made = dict(edited)
         for tensor in tensors_in(result):
             if is_custom or id(tensor) not in given:
@@ -194,7 +196,7 @@ class Recorder(Interceptor):
             call.inputs += _captured_by(body, call)
             for inner in body:
                 inner.within = call
-        call.numbers = numbers_in(args)
+        call.arguments = {slot: plain(item) for slot, item in named.items() if not isinstance(item, Tensor)}
         call.nonfinite_slope, self._joiner.nonfinite_slope = self._joiner.nonfinite_slope, None
         if self._first_pass is not None:
             self._repeat(call, results)
@@ -271,7 +273,7 @@ class Recorder(Interceptor):
         if tensor.grad_fn is not None:
             return self._infer(op_named("untraced code"), tensor, [])
         if name is None and memory is not None and memory.value.call is not None:
-            return self._infer(TABLE["tensor"], tensor, [Edge(0, memory.value)])
+            return self._infer(TABLE["tensor"], tensor, [Edge(FIRST, memory.value)])
         value = self._new_value(tensor, None)
         if name is None:
             value.role, value.name = self._labels.get(id(tensor), (None, None))
@@ -294,8 +296,8 @@ class Recorder(Interceptor):
             self.record.edited.add(self._parameters[id(tensor)])
         base, written = compat.view_base(tensor), memory.value
         if base is not None:
-            return self._infer(TABLE["view"], tensor, [Edge(0, self._value_of(base))])
-        edges = [Edge(0, old, linked=tensor.requires_grad), Edge(1, written)]
+            return self._infer(TABLE["view"], tensor, [Edge(FIRST, self._value_of(base))])
+        edges = [Edge(FIRST, old, linked=tensor.requires_grad), Edge(1, written)]
         op, place = (written.call.op, written.call.place) if written.call else (TABLE["copy"], None)
         return self._infer(op, tensor, edges, place)
 
@@ -366,15 +368,13 @@ def _is_custom(func: Any) -> bool:
     return type(func) is Routed and isinstance(func.owner, type)
 
 
-def _arguments(
-    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spelling: Spelling
-) -> list[tuple[Slot, Tensor]]:
-    slots: list[tuple[Slot, Any]] = [*enumerate(args), *kwargs.items()]
+def _tensors(func: Any, named: dict[Slot, Any], spelling: Spelling) -> list[tuple[Slot, Tensor]]:
+    slots = list(named.items())
     if type(func) is Routed and isinstance(func.owner, nn.Module):
         slots.append((CAPTURED, list(func.owner.parameters())))
-    if args and isinstance(args[0], Tensor) and spelling.in_place:
+    if spelling.in_place and isinstance(named.get(FIRST), Tensor):
         # Autograd files an edit of a view under its base.
-        slots.append((CAPTURED, compat.view_base(args[0])))
+        slots.append((CAPTURED, compat.view_base(named[FIRST])))
     found = []
     for slot, arg in slots:
         if isinstance(arg, Tensor):

@@ -12,9 +12,10 @@ from lightning_gradguard.explain.cuts import Cut
 from lightning_gradguard.explain.fault import Fault
 from lightning_gradguard.explain.paths import hops
 from lightning_gradguard.nested import map_tensors, tensors_in
+from lightning_gradguard.record.arguments import by_name, slots_of
 from lightning_gradguard.record.graph import Call
 from lightning_gradguard.record.intercept import Interceptor, Routed
-from lightning_gradguard.record.ops import Slot
+from lightning_gradguard.record.ops import FIRST, Slot
 from lightning_gradguard.record.spellings import spelling_of
 
 # Finite, and inside the domain of a logarithm, a root and a divisor alike, also as `1 - x`.
@@ -85,11 +86,11 @@ class Bridge(Interceptor):
         if op.name not in self._ops:
             return func(*args, **kwargs)
         site = self.locator.here().site(op)
-        slots: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        positional, slots = slots_of(func, args, kwargs)[: len(args)], by_name(func, args, kwargs)
         for slot, fault in self._ends.get(site, ()):
             if not self._is_due(site, slot, fault):
                 continue
-            if in_place and slot not in slots.keys() - {0}:
+            if in_place and slot not in slots.keys() - {FIRST}:
                 args[0].add_(self._across(fault, args[0]))
             elif slot in slots:
                 slots[slot] = map_tensors(slots[slot], partial(self._with_bridge, fault))
@@ -103,7 +104,7 @@ class Bridge(Interceptor):
             slots = map_tensors(slots, Tensor.detach_ if in_place else Tensor.detach)
         if site in self._starts and op.differentiates:
             slots["retain_graph"] = True
-        return func(*[slots[index] for index in range(len(args))], **{name: slots[name] for name in kwargs})
+        return func(*[slots[slot] for slot in positional], **{name: slots[name] for name in kwargs})
 
     def at_loss(self, loss: Tensor) -> Tensor:
         for fault in self._ending_at_loss:

@@ -44,6 +44,6 @@ def test_a_second_row_for_an_operation_is_refused():
 
 
 def test_without_a_row_the_naming_conventions_hold():
-    assert not ops.op_named("ones_like").reads(0, in_place=False)
-    assert [ops.op_named("new_full").reads(slot, in_place=False) for slot in (0, 2)] == [False, True]
+    assert not ops.op_named("ones_like").reads("input", in_place=False)
+    assert [ops.op_named("new_full").reads(slot, in_place=False) for slot in ("input", "fill_value")] == [False, True]
     assert ops.op_named("huber_loss").is_loss
