@@ -147,7 +147,7 @@ class StepWindow:
     def note_optimizer_step(self, optimizer: Optimizer) -> list[Tensor]:
         """Returns the losses since the last optimizer step."""
         step = self.steps[-1]
-        step.optimizer_steps.append((len(step.recorder.record.losses) if step.recorder else 0, optimizer))
+        step.optimizer_steps.append((len(step.recorder.losses) if step.recorder else 0, optimizer))
         self._has_stepped = True
         last, _, steps = self._last_windows.get(id(optimizer), (0, 0, 0))
         self._last_windows[id(optimizer)] = self._windows, self._windows - last, steps + 1

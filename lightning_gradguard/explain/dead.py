@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from lightning_gradguard.explain.blocks import Block, Judge
 from lightning_gradguard.explain.cuts import Cut, cuts_on
 from lightning_gradguard.explain.fault import Fault
-from lightning_gradguard.explain.nonfinite import hidden_origin
+from lightning_gradguard.explain.nonfinite import hidden_origin, ranges_of
 from lightning_gradguard.explain.paths import Hop, Routes, find_routes, hops
-from lightning_gradguard.explain.python_values import link_python_values
 from lightning_gradguard.findings import Cause, CauseKey, cause_key
 from lightning_gradguard.record.graph import Call, Record, Value, ancestors
 
@@ -50,7 +49,6 @@ def explain_dead(
     """
     if not record.losses:
         return [], dict.fromkeys(names, Idle("the step gave no loss"))
-    link_python_values(record, [value for name in names for value in record.parameters.get(name, ())])
     judge = Judge(record, known.frozen, known.was_live)
     excused = dict.fromkeys(record.edited, "updated by the step itself") | dict(known.excused)
 
@@ -167,9 +165,8 @@ def _followed_to_infinity(fault: Fault) -> Fault:
     if origin is None or origin.call is None or origin.range is None:
         return fault
     made = "NaN" if origin.range.has_nan else "inf"
-    inputs = " and ".join(str(edge.value.range) for edge in origin.call.inputs[:2])
     evidence = (
-        f"`{origin.call.op}` made {made} from inputs {inputs}, "
+        f"`{origin.call.op}` made {made} from inputs {ranges_of(origin.call)}, "
         f"and `{call.op}`{_where(call)} turned that into a finite value with no slope"
     )
     return replace(fault, cause=origin.call.place.cause("saturation", origin.call.op, evidence), origin=origin)
@@ -180,7 +177,7 @@ def _spare_scores(fault: Fault, record: Record) -> str | None:
     softmaxes = [cuts[0].hops[0] for cuts in fault.paths]
     if not all(hop.call.op.normalises == "scores" and _weighs_trained_values(hop) for hop in softmaxes):
         return None
-    derived, reaching = record.derived_from(fault.parameters), record.reaching_loss()
+    derived, reaching = record.derived_from(fault.parameters), record.reaching_loss
     scores = derived.intersection(ancestors(hop.edge.value for hop in softmaxes))
     choices = [call for call in record.calls if call.op.chooses and call.outputs[-1].sort == "int"]
     if any(call.inputs and call.inputs[0].value in scores and call.outputs[-1] in reaching for call in choices):

@@ -9,7 +9,6 @@ from lightning_gradguard.findings import CauseKey, Kind
 from lightning_gradguard.record.graph import Call, Edge, Positions, Record, Value, ancestors, counted
 from lightning_gradguard.record.walk import walk
 
-_Users = dict[Value, list[tuple[Call, Edge]]]
 # Downstream of a maker, a mask is looked for among this many values.
 _MASK_REACH = 2000
 # An error message may read a few more numbers after the check that raised, and a check is a few calls long.
@@ -22,7 +21,6 @@ def explain_nonfinite(record: Record, names: Collection[str]) -> list[Fault]:
     """Find the causes for `names`, the parameters whose gradient was not finite in the recorded step."""
     bits = {name: 1 << index for index, name in enumerate(names)}
     reached = {value: bits[name] for name in names for value in record.parameters.get(name, ())}
-    users = record.users()
     groups: dict[CauseKey, Fault] = {}
     affected: dict[CauseKey, int] = {}
     carriers = []
@@ -44,7 +42,7 @@ def explain_nonfinite(record: Record, names: Collection[str]) -> list[Fault]:
         is_innocent = (call.op.multiplies or call.op.moves) and not touches_nonfinite(call)
         if is_innocent and all(edge.value in reentered for edge in nonfinite):
             continue
-        fault = _fault(call, nonfinite, users, record)
+        fault = _fault(call, nonfinite, record)
         group = groups.setdefault(fault.key, Fault(fault.cause, holder=fault.holder, origin=fault.origin))
         group.culprits += fault.culprits
         group.leaks += [call] if fault.cause.kind == "masked_nonfinite" else []
@@ -68,11 +66,11 @@ def explain_nonfinite_loss(record: Record, trained: Collection[str]) -> Fault | 
         value = next(filter(None, map(_checked_by, reversed(checks))), None)
     if value is None:
         return None
-    origin, users = _origin_of(value), record.users()
+    origin = _origin_of(value)
     reader = value.call or next(
         call for call in record.calls if value in call.inspects or any(e.value is value for e in call.inputs)
     )
-    fault = _forward_fault(origin, users, reader)
+    fault = _forward_fault(origin, record, reader)
     behind = {each.name for each in ancestors([value]) if each.is_parameter}
     fault.parameters = [name for name in trained if name in behind]
     return fault
@@ -93,7 +91,7 @@ def _checked_by(check: Call) -> Value | None:
     return next((value for value in values if not value.finite and not _is_deliberate(value)), None)
 
 
-def _fault(maker: Call, nonfinite: list[Edge], users: _Users, record: Record) -> Fault:
+def _fault(maker: Call, nonfinite: list[Edge], record: Record) -> Fault:
     count = max(edge.nonfinite_count for edge in nonfinite)
     origin = _origin(maker) if touches_nonfinite(maker) else None
     unused = [value.nonfinite_unused or value.received is None for value in maker.outputs if not value.finite]
@@ -114,15 +112,15 @@ def _fault(maker: Call, nonfinite: list[Edge], users: _Users, record: Record) ->
         )
         return Fault(blamed.place.cause("masked_nonfinite", blamed.op, evidence), culprits=[maker])
     if origin is None:
-        inputs = " and ".join(str(edge.value.range) for edge in maker.inputs[:2])
+        inputs = ranges_of(maker)
         evidence = f"`{maker.op}` is finite on inputs {inputs}, but its slope is not: it sent back {count} NaN or inf"
         return Fault(maker.place.cause("singular_derivative", maker.op, evidence), culprits=[maker])
-    return _forward_fault(origin, users, maker)
+    return _forward_fault(origin, record, maker)
 
 
-def _forward_fault(origin: Value, users: _Users, maker: Call) -> Fault:
+def _forward_fault(origin: Value, record: Record, maker: Call) -> Fault:
     held = f"{_count(origin)} {'NaN' if origin.range and origin.range.has_nan else 'inf'} among {counted(origin.size)}"
-    call = origin.call
+    call, users = origin.call, record.users
     if call is not None and call.nonfinite_slope is not None:
         call, unused = call.nonfinite_slope
         later = [user for value in call.outputs for user, _ in users.get(value, ())]
@@ -134,7 +132,7 @@ def _forward_fault(origin: Value, users: _Users, maker: Call) -> Fault:
             culprits=[call],
         )
     if call is not None:
-        inputs = " and ".join(str(edge.value.range) for edge in call.inputs[:2] if edge.value.size)
+        inputs = ranges_of(call)
         if any(edge.value.range and not edge.value.size for edge in call.inputs):
             inputs = "that are empty"
         # The default dtype is no part of the evidence.
@@ -225,7 +223,7 @@ def _computes(call: Call) -> bool:
 def _mask(maker: Call, record: Record) -> Call | None:
     """The nearest later call that leaves elements out, and so gives them a gradient of zero."""
     for value in record.descendants(maker.outputs, lambda call, edge: edge.sent is not None, _MASK_REACH):
-        for call, edge in record.users().get(value, ()):
+        for call, edge in record.users.get(value, ()):
             if edge.has_zeros and _drops(call, edge):
                 return call
     return maker if maker.op.drops else None
@@ -244,6 +242,11 @@ def _sends_nonfinite(edge: Edge) -> bool:
 
 def touches_nonfinite(call: Call) -> bool:
     return any(not value.finite for value in (*call.outputs, *(edge.value for edge in call.inputs)))
+
+
+def ranges_of(call: Call) -> str:
+    """The ranges of the first two tensors that a call takes, for the evidence."""
+    return " and ".join(str(edge.value.range) for edge in call.inputs[:2] if edge.value.size)
 
 
 def in_rows(positions: Positions | None) -> str:

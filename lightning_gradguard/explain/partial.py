@@ -11,7 +11,6 @@ from lightning_gradguard.explain.dead import Circumstances, explain_dead, faults
 from lightning_gradguard.explain.fault import Fault, Hidden
 from lightning_gradguard.explain.flow import STRUCTURAL, Flow
 from lightning_gradguard.explain.paths import find_routes
-from lightning_gradguard.explain.python_values import link_python_values
 from lightning_gradguard.explain.quantized import replacements
 from lightning_gradguard.explain.terms import Term, quoted, terms_of
 from lightning_gradguard.findings import CauseKey
@@ -33,7 +32,6 @@ def explain_partial(
     if record.failure or not all(loss.finite for loss in record.losses):
         return []
     trained = [name for name in trained if name not in record.edited]
-    link_python_values(record, [value for name in trained for value in record.parameters.get(name, ())])
     flow = Flow(record, Judge(record, known.frozen, known.was_live), trained)
     faults: list[Fault] = []
     # Each term, with the parameters that its loss is for.
@@ -103,7 +101,7 @@ def _undoes_a_term(term: Term, between: set[Value]) -> bool:
 
 def _shares_a_target(flow: Flow, constants: set[Value], used: set[Value]) -> bool:
     """Whether the term's constants serve a term that has a gradient too, so that the cut is there for that one."""
-    users = flow.record.users()
+    users = flow.record.users
     originals = [
         value.call.inputs[0].value for value in constants if value.call and value.call.op.detaches and value.call.inputs
     ]
@@ -117,7 +115,7 @@ def _cut_from_the_batch(flow: Flow, terms: dict[Term, int], known: Circumstances
     penalties = [term for term in terms if term not in reading]
     stuck = flow.names(~reduce(or_, (flow.open(term.value) for term in reading), 0))
     penalised = reduce(or_, (flow.open(term.value) for term in penalties), 0)
-    users = flow.record.users()
+    users = flow.record.users
     with_gradient = {
         name
         for name in stuck

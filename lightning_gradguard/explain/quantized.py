@@ -144,7 +144,7 @@ def _is_detached(value: Value, originals: set[Value]) -> bool:
 def _has_own_target(flow: Flow, originals: set[Value], reached: set[Value]) -> bool:
     """Whether the original is a prediction that is compared with the batch. Passing on its hard form is meant."""
     derived = _noise_after(flow, originals).union(flow.record.descendants(originals))
-    users, reaching = flow.record.users(), flow.record.reaching_loss()
+    users, reaching = flow.record.users, flow.record.reaching_loss
     return any(
         flow.reads_batch(other.value) and other.value not in derived and not flow.sources(other.value)
         for value in reached
@@ -189,7 +189,7 @@ def _ways_on(flow: Flow, steps: _Steps, through: Callable[[Call, Edge], bool]) -
     """Each way to add one call to the steps, and to go on from there for as long as `through` accepts the call."""
 
     def longer(way: _Steps) -> list[_Steps]:
-        return [(*way, (user, used, user.outputs[0])) for user, used in flow.record.users().get(way[-1][2], ())]
+        return [(*way, (user, used, user.outputs[0])) for user, used in flow.record.users.get(way[-1][2], ())]
 
     for way in walk([steps], lambda way: [each for each in longer(way) if through(*each[-1][:2])], _REACH):
         yield from longer(way)

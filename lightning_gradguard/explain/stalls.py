@@ -23,7 +23,7 @@ def made_in_step(record: Record) -> list[Call]:
     weights = [value for call in record.calls for value in call.outputs if value.is_stray_parameter]
     if not weights or any(call.op.differentiates for call in record.calls):
         return []
-    inspected, users, makers = {value for call in record.calls for value in call.inspects}, record.users(), []
+    inspected, users, makers = {value for call in record.calls for value in call.inspects}, record.users, []
     for value in weights:
         is_used = value in inspected or any(call.in_place for call, _ in users.get(value, ()))
         if _got_gradient(value, record) and not is_used and (maker := _random_maker(value)) is not None:
@@ -32,7 +32,7 @@ def made_in_step(record: Record) -> list[Call]:
 
 
 def _got_gradient(value: Value, record: Record) -> bool:
-    return any(edge.sent is not None and not edge.sent.zero for _, edge in record.users().get(value, ()))
+    return any(edge.sent is not None and not edge.sent.zero for _, edge in record.users.get(value, ()))
 
 
 def _random_maker(value: Value) -> Call | None:

@@ -4,10 +4,10 @@ import ast
 from dataclasses import dataclass
 
 from lightning_gradguard.explain.flow import Flow
-from lightning_gradguard.explain.python_values import PYTHON
 from lightning_gradguard.record import source
 from lightning_gradguard.record.graph import Call, Edge, Value
 from lightning_gradguard.record.ops import FIRST
+from lightning_gradguard.record.python_values import PYTHON
 from lightning_gradguard.record.source import Spot
 from lightning_gradguard.record.walk import walk
 

@@ -1,8 +1,13 @@
-"""The record of one step: values, the calls between them, and a summary of each gradient. It holds no activations."""
+"""The record of one step: values, the calls between them, and a summary of each gradient. It holds no activations.
+
+The recorder fills these classes in, and hands out only copies that `closing` has frozen.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
@@ -178,8 +183,8 @@ class Call:
 
     op: Op
     place: Place
-    inputs: list[Edge]
-    outputs: list[Value] = field(default_factory=list)
+    inputs: Sequence[Edge]
+    outputs: Sequence[Value] = ()
     grad_enabled: bool = True
     in_place: bool = False
     #: Whether it was inferred from the graph or from shared memory, and so cannot be intercepted.
@@ -214,28 +219,40 @@ class Call:
         return self.place.site(self.op)
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Record:
     """The calls of one step in the order they ran, which puts each value's producer before its users."""
 
-    calls: list[Call] = field(default_factory=list)
-    losses: list[Value] = field(default_factory=list)
-    parameters: dict[str, list[Value]] = field(default_factory=dict)
+    calls: tuple[Call, ...]
+    losses: tuple[Value, ...]
+    parameters: Mapping[str, tuple[Value, ...]]
     #: Parameters that the step itself edited.
-    edited: set[str] = field(default_factory=set)
+    edited: frozenset[str]
     #: Why the record stops short, if it does.
-    failure: str | None = None
-    _users: dict[Value, list[tuple[Call, Edge]]] | None = None
-    _reaching: set[Value] | None = None
+    failure: str | None
+    #: Whether it has the positions of NaN and inf.
+    locates_nonfinite: bool
+
+    @cached_property
+    def users(self) -> Mapping[Value, tuple[tuple[Call, Edge], ...]]:
+        users: dict[Value, list[tuple[Call, Edge]]] = {}
+        for call in self.calls:
+            for edge in call.inputs:
+                users.setdefault(edge.value, []).append((call, edge))
+        return MappingProxyType({value: tuple(uses) for value, uses in users.items()})
+
+    @cached_property
+    def reaching_loss(self) -> frozenset[Value]:
+        """The losses, and every value that one was computed from."""
+        return frozenset(ancestors(self.losses))
 
     def descendants(
         self, values: Iterable[Value], through: Callable[[Call, Edge], object] | None = None, limit: int | None = None
     ) -> Iterator[Value]:
         """The values and what was computed from them, the nearest first, by way of the uses that `through` accepts."""
-        users = self.users()
 
         def results(value: Value) -> Iterator[Value]:
-            for call, edge in users.get(value, ()):
+            for call, edge in self.users.get(value, ()):
                 if through is None or through(call, edge):
                     yield from call.outputs
 
@@ -244,24 +261,6 @@ class Record:
     def derived_from(self, names: Iterable[str]) -> set[Value]:
         """The values of these parameters, and every value that was computed from them."""
         return set(self.descendants(value for name in names for value in self.parameters.get(name, ())))
-
-    def reaching_loss(self) -> set[Value]:
-        """The losses, and every value that one was computed from."""
-        if self._reaching is None:
-            self._reaching = set(ancestors(self.losses))
-        return self._reaching
-
-    def users(self) -> dict[Value, list[tuple[Call, Edge]]]:
-        if self._users is None:
-            self._users = {}
-            for call in self.calls:
-                for edge in call.inputs:
-                    self._users.setdefault(edge.value, []).append((call, edge))
-        return self._users
-
-    def changed(self) -> None:
-        """Call it after adding a call, an edge or a loss to a record that may have been asked about."""
-        self._users = self._reaching = None
 
 
 def ancestors(

@@ -33,6 +33,7 @@ class Joiner:
         self._last: tuple[tuple[int, int], weakref.ref[Tensor], Range | None] | None = None
         #: False during `autograd.grad`, whose gradients are values of the forward pass.
         self.listening = True
+        self.hooks_run = 0
         #: While not listening: the first call that sent back NaN or inf, and whether only for unused elements.
         self.nonfinite_slope: tuple[Call, bool] | None = None
 
@@ -72,7 +73,7 @@ class Joiner:
                     continue
                 if value not in edges:
                     edges[value] = [Edge(CAPTURED, value)]
-                    call.inputs += edges[value]
+                    call.inputs = [*call.inputs, *edges[value]]
                 for edge in edges[value]:
                     edge.linked = True
                     exits.append((position, edge))
@@ -124,6 +125,7 @@ class Joiner:
         return value
 
     def _note_received(self, value: Value, number: int, grads: _Grads) -> None:
+        self.hooks_run += 1
         grad = grads[number]
         if not self.listening or grad is None:
             return
@@ -143,6 +145,7 @@ class Joiner:
         return self._last[2]
 
     def _note_sent(self, call: Call, exits: list[tuple[int, Edge]], sent: _Grads, received: _Grads) -> None:
+        self.hooks_run += 1
         with compat.without_modes():
             for position, edge in exits:
                 grad = sent[position]

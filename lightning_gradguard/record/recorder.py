@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from lightning_gradguard import compat
 from lightning_gradguard.compat import interpreter
 from lightning_gradguard.nested import plain, tensors_in
 from lightning_gradguard.record.arguments import by_name
+from lightning_gradguard.record.closing import copies_of, freeze
 from lightning_gradguard.record.graph import Call, Edge, Positions, Record, Role, Sort, Value
 from lightning_gradguard.record.intercept import Interceptor, Region, Routed
 from lightning_gradguard.record.nodes import CAPTURED, Joiner, summary
 from lightning_gradguard.record.ops import FIRST, TABLE, Op, Slot, op_named
 from lightning_gradguard.record.places import Place, is_optimizer_call, is_sharding_call
+from lightning_gradguard.record.python_values import link_python_values
 from lightning_gradguard.record.spellings import Spelling, spelling_of
 
 # A record takes about 3 KiB for each call.
@@ -47,10 +50,16 @@ class Recorder(Interceptor):
 
     def __init__(self, model: nn.Module, nonfinite: bool = False) -> None:
         super().__init__(model)
-        self.record = Record()
-        self.finds_nonfinite = nonfinite
+        self._locates_nonfinite = nonfinite
+        self._step_calls: list[Call] = []
+        self.losses: list[Value] = []
+        self._parameter_values: dict[str, list[Value]] = {}
+        self._edited: set[str] = set()
+        self._failure: str | None = None
+        self._closed: tuple[object, Record] | None = None
         self._joiner = Joiner(self._value_of, nonfinite)
-        self._calls = self.record.calls
+        #: Where new calls go: to those of the step, or to the body of an `autograd.Function`.
+        self._calls = self._step_calls
         self._bound: dict[int, tuple[weakref.ref[Tensor], Value, int, _Memory]] = {}
         self._memory: dict[int, _Memory] = {}
         self._parameters = {id(tensor): compat.plain_name(name) for name, tensor in model.named_parameters()}
@@ -61,19 +70,42 @@ class Recorder(Interceptor):
         self._regions: list[Region] = []
         self._first_pass: Iterator[Call] | None = None
 
+    def record(self) -> Record:
+        """A frozen record of the step so far. It is the same object until the step goes on."""
+        progress = len(self._step_calls), len(self.losses), self._joiner.hooks_run, self._failure
+        if self._closed is None or self._closed[0] != progress:
+            self._closed = progress, self._close()
+        return self._closed[1]
+
+    def _close(self) -> Record:
+        parameters = [value for values in self._parameter_values.values() for value in values]
+        copies = copies_of([*self._step_calls, *self.losses, *parameters])
+        calls, losses = [copies[call] for call in self._step_calls], [copies[loss] for loss in self.losses]
+        trained = [copies[value] for value in parameters if value.tracked]
+        inferred = [] if self._failure else link_python_values(calls, losses, trained)
+        freeze([*copies.values(), *inferred])
+        by_name = {name: tuple(copies[value] for value in values) for name, values in self._parameter_values.items()}
+        return Record(
+            (*calls, *inferred),
+            tuple(losses),
+            MappingProxyType(by_name),
+            frozenset(self._edited),
+            self._failure,
+            self._locates_nonfinite,
+        )
+
     def label(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Name the entries of the batch."""
         self._labels.update({id(tensor): ("batch", name) for name, tensor in tensors})
 
     def at_loss(self, loss: Tensor) -> Tensor:
         with self._contained():
-            self.record.losses.append(self._value_of(loss))
-            self.record.changed()
+            self.losses.append(self._value_of(loss))
         return loss
 
     def intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         spelling = spelling_of(func, kwargs)
-        if spelling.op.describes or self.record.failure or (self._is_sharded and is_sharding_call()):
+        if spelling.op.describes or self._failure or (self._is_sharded and is_sharding_call()):
             return func(*args, **kwargs)
         if func is Tensor.backward or func is torch.autograd.backward:
             for loss in tensors_in(args[:1]):
@@ -92,7 +124,7 @@ class Recorder(Interceptor):
             result, body = self._run(func, args, kwargs)
         else:
             result, body = func(*args, **kwargs), []
-        if not self.record.failure:
+        if not self._failure:
             try:
                 with compat.without_modes():
                     if not spelling.op.one_per_argument:
@@ -138,7 +170,7 @@ class Recorder(Interceptor):
     def _fail(self, error: Exception) -> None:
         if interpreter.is_from_signal_handler(error):
             raise error
-        self.record.failure = f"recording failed with {error!r}"
+        self._failure = f"recording failed with {error!r}"
 
     def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Call]]:
         if func is torch.autograd.grad:
@@ -182,18 +214,19 @@ class Recorder(Interceptor):
             return
 
         results, in_place = list(made.values()), bool(edited)
-        call = Call(op, self.locator.here(), [], [], torch.is_grad_enabled(), in_place)
+        inputs: list[Edge] = []
+        call = Call(op, self.locator.here(), inputs, (), torch.is_grad_enabled(), in_place)
         for slot, tensor, value, _, node in arguments:
             # An edit that autograd does not see leaves the tensor where it was in the graph.
             kept = id(tensor) in edited and tensor.requires_grad and tensor.grad_fn is node
             is_view = id(tensor) in edited and id(compat.view_base(tensor)) in edited and tensor.grad_fn is not node
             if kept or (op.reads(slot, in_place) and not is_view):
-                call.inputs.append(Edge(slot, value, kept))
+                inputs.append(Edge(slot, value, kept))
         if op.reads_nothing:
             call.inspects = tuple(argument[2] for argument in arguments)
         if is_custom:
             call.function = func.owner
-            call.inputs += _captured_by(body, call)
+            inputs += _captured_by(body, call)
             for inner in body:
                 inner.within = call
         call.arguments = {slot: plain(item) for slot, item in named.items() if not isinstance(item, Tensor)}
@@ -205,23 +238,22 @@ class Recorder(Interceptor):
 
     def _add(self, call: Call, results: list[Tensor], edited: dict[int, Tensor]) -> None:
         if len(self._calls) >= MAX_CALLS:
-            self.record.failure = f"the step has more than {MAX_CALLS:,} operations, where tracing stops"
+            self._failure = f"the step has more than {MAX_CALLS:,} operations, where tracing stops"
             return
-        for tensor in results:
-            value = self._new_value(tensor, call)
+        call.outputs = [self._new_value(tensor, call) for tensor in results]
+        for tensor, value in zip(results, call.outputs, strict=True):
             value.is_stray_parameter = type(tensor) is nn.Parameter and id(tensor) not in self._parameters
             if call.op.normalises and _may_be_unit(call, tensor):
                 value.magnitudes = summary(_magnitudes(call, tensor.detach()))
             if call.function:
                 value.inner = self._bound_value(tensor)
             if id(tensor) in edited and id(tensor) in self._parameters and not is_optimizer_call():
-                self.record.edited.add(self._parameters[id(tensor)])
-            call.outputs.append(value)
+                self._edited.add(self._parameters[id(tensor)])
         self._joiner.join(call, results)
         for tensor, value in zip(results, call.outputs, strict=True):
             self._bind(tensor, value, edit=id(tensor) in edited)
         if not results:
-            call.outputs.append(Value("python", call=call))
+            call.outputs = [Value("python", call=call)]
         call.checkpoint = self._regions[0].place if self._regions else None
         if self._regions and not call.grad_enabled:
             self._assume_recomputation(call)
@@ -279,7 +311,7 @@ class Recorder(Interceptor):
             value.role, value.name = self._labels.get(id(tensor), (None, None))
         else:
             value.role, value.name = "parameter", name
-            self.record.parameters.setdefault(name, []).append(value)
+            self._parameter_values.setdefault(name, []).append(value)
         return self._bind(tensor, value)
 
     def _after_unseen_apply(self, tensor: Tensor, function: type, inner: Value | None) -> Value:
@@ -293,7 +325,7 @@ class Recorder(Interceptor):
     def _after_edit(self, tensor: Tensor, old: Value, memory: _Memory) -> Value:
         """The new value of a tensor whose memory was edited through another tensor."""
         if id(tensor) in self._parameters and not memory.by_optimizer:
-            self.record.edited.add(self._parameters[id(tensor)])
+            self._edited.add(self._parameters[id(tensor)])
         base, written = compat.view_base(tensor), memory.value
         if base is not None:
             return self._infer(TABLE["view"], tensor, [Edge(FIRST, self._value_of(base))])
@@ -303,11 +335,11 @@ class Recorder(Interceptor):
 
     def _infer(self, op: Op, tensor: Tensor, inputs: list[Edge], place: Place | None = None) -> Value:
         call = Call(op, place or self.locator.here(), inputs, implicit=True)
-        call.outputs.append(self._new_value(tensor, call))
+        call.outputs = [self._new_value(tensor, call)]
         self._bind(tensor, call.outputs[0])
         self._joiner.join(call, [tensor])
         if self._first_pass is None:
-            self.record.calls.append(call)
+            self._step_calls.append(call)
         return call.outputs[0]
 
     def _parameter_name(self, tensor: Tensor) -> str | None:
@@ -321,7 +353,7 @@ class Recorder(Interceptor):
     def _new_value(self, tensor: Tensor, call: Call | None) -> Value:
         value = Value(_sort(tensor), tensor.dtype, tensor.requires_grad, summary(tensor), call)
         value.shape = () if tensor.is_nested else tuple(tensor.shape)
-        if self.finds_nonfinite and not value.finite and tensor.layout == torch.strided and not tensor.is_nested:
+        if self._locates_nonfinite and not value.finite and tensor.layout == torch.strided and not tensor.is_nested:
             value.nonfinite_at = Positions(compat.local_part(tensor))
         return value
 

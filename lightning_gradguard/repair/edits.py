@@ -79,7 +79,7 @@ def _has_own_lines(node: ast.stmt, text: str) -> bool:
 def _would_treat_others(edits: Iterable[Edit], calls: list[Call], record: Record) -> bool:
     """Whether a block would also give a surrogate to a cut that is meant, such as a mask on the same line."""
     spans = {(edit.file, line) for edit in edits for line in range(edit.first, edit.last + 1)}
-    planned, reaching = {(call.place.spots[-1:], call.op.name) for call in calls}, record.reaching_loss()
+    planned, reaching = {(call.place.spots[-1:], call.op.name) for call in calls}, record.reaching_loss
 
     def is_inside(spot: Spot) -> bool:
         return is_user_file(spot.code.co_filename) and (spot.code.co_filename, source.line_number(spot)) in spans
@@ -99,7 +99,7 @@ def _would_treat_others(edits: Iterable[Edit], calls: list[Call], record: Record
 
 
 def _is_only_detached(value: Value, record: Record) -> bool:
-    return all(call.op.detaches or call.op.to_python == "discrete" for call, _ in record.users().get(value, ()))
+    return all(call.op.detaches or call.op.to_python == "discrete" for call, _ in record.users.get(value, ()))
 
 
 def _merged(edits: Iterable[Edit]) -> list[Edit]:

@@ -108,7 +108,7 @@ def _with_companions(cuts: list[Cut], record: Record, parameters: Iterable[str])
     These are the other comparisons of a mask, the other users of it, the selections before and after a selection,
     and the other thresholds or roundings of the same value.
     """
-    derived, reaching, users = record.derived_from(parameters), record.reaching_loss(), record.users()
+    derived, reaching, users = record.derived_from(parameters), record.reaching_loss, record.users
 
     def selects(call: Call) -> bool:
         return call.op.selects and any(e.value.sort == "bool" and e.value in derived for e in call.inputs)

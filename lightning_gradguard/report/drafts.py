@@ -51,8 +51,8 @@ class DraftFinding:
         """The warning for an explained fault, with the plan of its repair."""
         finding = Finding(symptom, "warning", tuple(names), cause=fault.cause, certainty=proof.certainty)
         try:
-            plan, calls = plan_repair(fault, recorder.record, recorder.locator.modules)
-            edits = tuple(plan_edits(fault, calls, recorder.record))
+            plan, calls = plan_repair(fault, recorder.record(), recorder.locator.modules)
+            edits = tuple(plan_edits(fault, calls, recorder.record()))
             fix = advice.for_layer(plan.layers[0]) if plan.layers else advice.for_fault(fault)
         except Exception as error:  # The finding stands without a repair.
             plan, edits, fix = Plan(refusal=f"planning the repair failed with {error!r}"), (), None

@@ -57,7 +57,7 @@ def test_an_idle_parameter_that_dies_without_recovering_is_caught():
 
 def test_investigations_of_idle_parameters_back_off(monkeypatch):
     records = []
-    monkeypatch.setattr(record, "Record", lambda real=record.Record: records.append(None) or real())
+    monkeypatch.setattr(record, "Joiner", lambda *args, real=record.Joiner: records.append(None) or real(*args))
     model = Net()
     model.spare = nn.Linear(2, 2)
     guard = GradGuard()

@@ -15,7 +15,7 @@ X, MASK, LABELS = torch.ones(2, 2), torch.eye(2).bool(), torch.tensor([0, 1])
 def last_call(step):
     recorder = Recorder(nn.Module())
     run_under([recorder], step)
-    return recorder.record.calls[-1]
+    return recorder.record().calls[-1]
 
 
 @pytest.mark.parametrize(

@@ -216,9 +216,9 @@ def _explained(
     is_only_step: bool = False,
 ) -> list[DraftFinding]:
     """A warning for each cause with a witness, then a note for each reason to be idle."""
-    if recorder.record.failure:
-        return [DraftFinding.untraced(_symptom(dead), "note", dead, recorder.record.failure)]
-    faults, idle = explain_dead(recorder.record, dead, known)
+    if failure := recorder.record().failure:
+        return [DraftFinding.untraced(_symptom(dead), "note", dead, failure)]
+    faults, idle = explain_dead(recorder.record(), dead, known)
     proofs, order = prove_dead(faults, replay), {name: index for index, name in enumerate(dead)}
     drafts = []
     for fault in faults:

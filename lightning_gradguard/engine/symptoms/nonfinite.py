@@ -162,7 +162,7 @@ class NonFiniteGradients(Detector):
                 # Clipping may have spread one NaN over every gradient, so the replay knows better which are affected.
                 found = _explained(recorded[0], recorded[1].nonfinite(reading.names), replay, self._is_proved)
             else:
-                failure, is_recorded = recorded, step.recorder is not None and step.recorder.finds_nonfinite
+                failure, is_recorded = recorded, step.recorder is not None and step.recorder.record().locates_nonfinite
                 found = _explained(step.recorder, names, failure) if step.recorder and is_recorded else []
             drafts += [self.reporter.placed(draft, step) for draft in found]
         drafts = [draft for draft in drafts if draft.parameters]
@@ -249,8 +249,8 @@ def _explained(
     """One warning for each cause of the non-finite gradients of `names`."""
     if not names:
         return []
-    failure = recorder.record.failure
-    faults = [] if failure else explain_nonfinite(recorder.record, names)
+    failure = recorder.record().failure
+    faults = [] if failure else explain_nonfinite(recorder.record(), names)
     if not faults:
         why = failure or "no recorded operation made it, so it came from a gradient hook or from outside the step"
         return [DraftFinding.untraced("nonfinite", "warning", names, why)]

@@ -72,7 +72,7 @@ class NonFiniteLoss(Detector):
     def _drafts(self, step: Step, is_certain: bool) -> list[DraftFinding]:
         recorder, names = step.recorder, list(self.index.requiring_grad())
         why = "no recorded operation made it"
-        if recorder is None or not recorder.finds_nonfinite:
+        if recorder is None or not recorder.record().locates_nonfinite:
             replay = self.replayer.of(step, self.replayer.alone())
             replayed = replay if isinstance(replay, NoReplay) else replay.recorded_up_to_error()
             recorder, why = (recorder, replayed.reason) if isinstance(replayed, NoReplay) else (replayed, why)
@@ -89,7 +89,7 @@ class NonFiniteLoss(Detector):
 
     def _explained(self, recorder: Recorder) -> list[DraftFinding]:
         trained = list(self.index.requiring_grad())
-        fault = None if recorder.record.failure else explain_nonfinite_loss(recorder.record, trained)
+        fault = None if recorder.record().failure else explain_nonfinite_loss(recorder.record(), trained)
         if fault is None:
             return []
         return [DraftFinding.of("nonfinite_loss", fault.parameters or trained, fault, _READ_FROM_RECORD, recorder)]

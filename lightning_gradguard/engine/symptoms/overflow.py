@@ -60,10 +60,10 @@ class Overflows:
     def _record_shows_fault(self, names: list[str]) -> bool:
         """Whether a NaN came from a zero gradient, or from an operation in float32, which a scale cannot overflow."""
         recorder = self._window.current.recorder
-        if recorder is None or not recorder.finds_nonfinite or recorder.record.failure:
+        if recorder is None or not recorder.record().locates_nonfinite or recorder.record().failure:
             return False
         try:
-            found = explain_nonfinite(recorder.record, names)
+            found = explain_nonfinite(recorder.record(), names)
         except Exception:
             return False
         return any(

@@ -85,7 +85,7 @@ class HiddenCuts(CutDetector):
         known = self.circumstances(trained)
         # Which of two equal modules is the copy cannot be told here, and the one behind a `detach` is taken to be.
         known.copies = {name: bool(twins) for name, twins in (self.state.copies or {}).items()}
-        faults = [fault for fault in explain_partial(recorder.record, trained, known, held) if not fault.is_meant]
+        faults = [fault for fault in explain_partial(recorder.record(), trained, known, held) if not fault.is_meant]
         for fault in faults:
             names, option = (
                 set(self.reporter.reportable(fault.parameters + fault.consequences)),
@@ -103,7 +103,7 @@ class HiddenCuts(CutDetector):
             return []
 
         failures = [draft.proof for draft in self.contained(work, "partial", "note", ())]
-        if failure := next(iter(failures), recorder.record.failure):
+        if failure := next(iter(failures), recorder.record().failure):
             self.reporter.could_not_check(self.subject, failure)
         else:
             self.progress.probes += 1
@@ -116,7 +116,7 @@ class HiddenCuts(CutDetector):
     def _held(self, step: Step, recorder: Recorder) -> dict[Value, Collection[str]]:
         """A loss is for the optimizers that step after it, up to the next backward pass that follows such a step."""
         held: dict[Value, Collection[str]] = {}
-        for index, loss in enumerate(recorder.record.losses):
+        for index, loss in enumerate(recorder.record().losses):
             later = [(losses, optimizer) for losses, optimizer in step.optimizer_steps if losses > index]
             if later and len(self.host.optimizers) > 1:
                 mine = [optimizer for losses, optimizer in later if losses == later[0][0]]

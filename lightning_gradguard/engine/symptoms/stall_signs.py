@@ -97,7 +97,7 @@ class Signs:
         history.is_toggled_off = history.is_frozen and any(map(self._host.is_toggled, reading.parameters))
         if step.recorder is None:
             return
-        computed = with_gradient(step.recorder.record).intersection(reading.trained())
+        computed = with_gradient(step.recorder.record()).intersection(reading.trained())
         is_gone = bool(computed) and LIVE not in reading.verdicts and NONFINITE not in reading.verdicts
         history.cleared = history.cleared + 1 if is_gone else 0 if LIVE in reading.verdicts else history.cleared
 

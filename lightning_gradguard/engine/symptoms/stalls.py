@@ -75,7 +75,7 @@ class Stalls(Detector):
     def _contained(self, is_due: bool, is_last: bool = False) -> None:
         try:
             if self.window.steps and (recorder := self.window.current.recorder) is not None:
-                self._signs.note_record(recorder.record, self.window.current)
+                self._signs.note_record(recorder.record(), self.window.current)
             if is_due and not self.state.poisoned:
                 self._look(is_last)
         except Exception as error:

@@ -6,13 +6,13 @@ expression that took the number out, which names hold something computed from it
 
 import ast
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, takewhile
 from types import CodeType
 
 from lightning_gradguard.record import source
-from lightning_gradguard.record.graph import Call, Edge, Record, Value
+from lightning_gradguard.record.graph import Call, Edge, Value
 from lightning_gradguard.record.ops import TABLE
 from lightning_gradguard.record.places import Place
 from lightning_gradguard.record.source import Spot
@@ -111,34 +111,43 @@ class _Spread:
                 self._store(part, found)
 
 
-def link_python_values(record: Record, sources: Iterable[Value]) -> None:
-    """Make each number computed from `sources` an input of the first later call that uses it and reaches a loss."""
-    if not any(call.op.to_python for call in record.calls):
-        return
+def link_python_values(calls: Sequence[Call], losses: Sequence[Value], sources: Iterable[Value]) -> list[Call]:
+    """Make each number computed from `sources` an input of the first later call that uses it and reaches a loss.
+
+    Returns the calls that it has inferred: a loss that no recorded call made, as from `torch.from_numpy`, is taken to
+    hold the last number that was taken out.
+    """
+    if not any(call.op.to_python for call in calls):
+        return []
     derived = set(sources)
-    for call in record.calls:
+    for call in calls:
         if any(edge.value in derived for edge in call.inputs) or any(map(_is_foreign, call.inputs)):
             derived.update(call.outputs)
 
     spreads: dict[Place, _Spread] = {}
-    reaching = set(record.losses)
+    reaching = set(losses)
     later: list[Call] = []
     # Backwards, since one number may reach the loss only through a later one.
-    for call in reversed(record.calls):
+    for call in reversed(calls):
         number = call.outputs[0]
         if number.sort == PYTHON and number in derived:
             spread = spreads[call.place] = spreads.get(call.place) or _Spread(call.place)
             user = _first_user(filter(spread.reaches, reversed(later[-_REACH:])))
             if user is not None and all(edge.value is not number for edge in user.inputs):
-                user.inputs.append(Edge(PYTHON, number))
+                user.inputs = (*user.inputs, Edge(PYTHON, number))
                 reaching.add(number)
         if reaching.intersection(call.outputs):
             reaching.update(edge.value for edge in call.inputs)
             if number.sort != PYTHON:
                 later.append(call)
-    for loss in record.losses:
-        _link_rebuilt_loss(record, loss, derived)
-    record.changed()
+    exits = [call for call in calls if call.outputs[0].sort == PYTHON and call.outputs[0] in derived]
+    inferred = []
+    for loss in losses:
+        if exits and loss.call is None and loss.name is None:
+            edge = Edge(PYTHON, exits[-1].outputs[0])
+            loss.call = Call(TABLE["tensor"], exits[-1].place, (edge,), (loss,), implicit=True)
+            inferred.append(loss.call)
+    return inferred
 
 
 def _first_user(users: Iterator[Call]) -> Call | None:
@@ -157,16 +166,6 @@ def _statement_alone(call: Call) -> ast.AST | None:
     """The user's statement that holds the call, if its expression is not known."""
     nodes = source.enclosing(call.place.user_spot) if call.place.user_spot else ()
     return nodes[-1] if nodes and isinstance(nodes[-1], ast.stmt) else None
-
-
-def _link_rebuilt_loss(record: Record, loss: Value, derived: set[Value]) -> None:
-    """A loss that no recorded call made, as from `torch.from_numpy`, holds the last number that was taken out."""
-    numbers = [call for call in record.calls if call.outputs[0].sort == PYTHON and call.outputs[0] in derived]
-    if loss.call is None and loss.name is None and numbers:
-        loss.call = Call(
-            TABLE["tensor"], numbers[-1].place, [Edge(PYTHON, numbers[-1].outputs[0])], [loss], implicit=True
-        )
-        record.calls.append(loss.call)
 
 
 def _takes_computed_number(call: Call) -> bool:
