@@ -3,14 +3,19 @@ VENV ?= .venv
 PINS ?= requirements/dev.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint libraries benchmarks test-oldest test-newest
+.PHONY: demo test test-slow test-all lint libraries benchmarks test-oldest test-newest
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/digits.py
 
-# One file a worker, since the distributed tests share their launches.
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+
+# One file a worker, since the distributed tests share their launches.
+test-slow: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m slow
+
+test-all: test test-slow
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -29,10 +34,10 @@ benchmarks: $(VENV)/installed
 	$(BIN)/python benchmarks/tracing.py
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest PINS=requirements/oldest.txt PYTHON=python3.10
+	$(MAKE) test-all VENV=.venv-oldest PINS=requirements/oldest.txt PYTHON=python3.10
 
 test-newest:
-	$(MAKE) test VENV=.venv-newest PINS=requirements/newest.txt
+	$(MAKE) test-all VENV=.venv-newest PINS=requirements/newest.txt
 
 $(VENV)/installed: pyproject.toml $(PINS) requirements/tools.txt
 	$(PYTHON) -m venv $(VENV)

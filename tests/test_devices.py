@@ -25,6 +25,7 @@ needs_python_backends = pytest.mark.skipif(
 
 
 @needs_python_backends
+@pytest.mark.slow
 def test_a_strict_device_gives_the_findings_and_repairs_of_the_cpu():
     results, transfers = json.loads(python(SCRIPTS / "on_strict_device.py")[0].splitlines()[-1])
     assert {name: on_device for name, (_, on_device) in results.items()} == {
@@ -52,6 +53,7 @@ SOME_CASES = (
 
 
 @needs_python_backends
+@pytest.mark.slow
 def test_cases_and_their_repairs_hold_on_a_strict_device(monkeypatch):
     monkeypatch.setenv("CASES_ON", "strict")
     chosen = f"({' or '.join(SOME_CASES.split())}) and not corrected_code"
@@ -105,6 +107,7 @@ def test_a_kernel_that_fills_empty_memory_unseen_is_not_blamed():
     assert [finding.cause.kind for finding in guard.findings] == ["nonfinite_input"]
 
 
+@pytest.mark.slow
 def test_an_array_over_a_bare_address_is_not_written_after_a_replay():
     # In a process of its own, since writing into freed memory ends it.
     script = """
@@ -130,6 +133,7 @@ print([(each.cause.op, each.certainty) for each in guard.findings])
     assert python("kernel.py")[0].splitlines()[-1] == "[('log', 'confirmed')]"
 
 
+@pytest.mark.slow
 def test_a_repair_before_a_cond_leaves_the_gradient_of_the_other_branch_as_it_was():
     class Branching(Net):
         def __init__(self):
@@ -195,6 +199,7 @@ def test_ranks_agree_through_an_all_gather_that_joins_its_rows():
         assert list(pool.map(run, (0, 1))) == [([1, 1, 0], [range(1), range(1000)])] * 2
 
 
+@pytest.mark.slow
 def test_detection_goes_on_when_torch_lacks_a_private_part():
     part = "torch._C._push_on_torch_dispatch_stack"
     script = (

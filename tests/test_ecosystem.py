@@ -19,6 +19,7 @@ EXAMPLES = ROOT / "examples"
 @pytest.mark.parametrize(
     ("package", "top"), [("lightning.pytorch", "lightning"), ("pytorch_lightning", "pytorch_lightning")]
 )
+@pytest.mark.slow
 def test_two_callbacks_under_either_package_without_importing_the_other(package, top, tmp_path):
     out, err = python(SCRIPTS / "either_package.py", package, cwd=tmp_path)
     assert re.search(r"either_package\.py:\d+ in (Model\.)?training_step", err)
@@ -96,6 +97,7 @@ def numbers(text):
     return [float(number) for number in re.findall(r"nan|\d\.\d{3}", text)]
 
 
+@pytest.mark.slow
 def test_digits_example():
     out, err = python(EXAMPLES / "digits.py")
     unguarded, through, warmup = numbers(out)
@@ -104,16 +106,19 @@ def test_digits_example():
     assert min(through, warmup) >= 0.93
 
 
+@pytest.mark.slow
 def test_binned_output_example():
     out, _ = python(EXAMPLES / "binned_output.py")
     assert numbers(out.partition("levels right")[2])[0] > 0.85
 
 
+@pytest.mark.slow
 def test_guarded_division_example():
     out, _ = python(EXAMPLES / "guarded_division.py")
     assert re.search(r"final loss: nan unguarded, 0\.0\d\d with safe_backward", out)
 
 
+@pytest.mark.slow
 def test_cli_example():
     _, err = python(EXAMPLES / "cli.py", "fit", "--config", EXAMPLES / "cli.yaml")
     assert "is soft in training until epoch 2" in err

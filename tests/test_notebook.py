@@ -6,7 +6,7 @@ import re
 import pytest
 from processes import environment
 
-pytestmark = pytest.mark.libraries
+pytestmark = [pytest.mark.libraries, pytest.mark.slow]
 
 CELLS = {
     "model": """\

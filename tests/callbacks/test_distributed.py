@@ -8,6 +8,7 @@ import pytest
 import torch
 from processes import SCRIPTS, python
 
+pytestmark = pytest.mark.slow
 DDP = ["ddp", "ddp_find_unused_parameters_true"]
 TRACING = [*DDP, "fsdp2"]
 ALL = [*TRACING, "fsdp1"]

@@ -100,6 +100,7 @@ def test_the_picture_keeps_a_module_that_the_optimizer_forgot():
 
 
 @pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard on the CPU")
+@pytest.mark.slow
 def test_tensor_parallelism_counts_a_replicated_gradient_once():
     out, _ = python(SCRIPTS / "tensor_parallel.py")
     logged, true = json.loads(out.splitlines()[-1])

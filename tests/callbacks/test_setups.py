@@ -85,7 +85,10 @@ ABSENT = {"cuda": not torch.cuda.is_available(), "mps": not torch.backends.mps.i
 EVERY_BATCH = range(8)
 
 
-@pytest.fixture(params=[name for name in SETUPS if not ABSENT.get(name.partition("-")[0])])
+PRESENT = [name for name in SETUPS if not ABSENT.get(name.partition("-")[0])]
+
+
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * ("compiled" in name)) for name in PRESENT])
 def train(request):
     def run(middle, *callbacks, steps=16, **faults):
         make, options = SETUPS[request.param]

@@ -83,6 +83,7 @@ def test_diagnose_finds_the_same_cause_and_changes_nothing(name):
     assert_same(torch.get_rng_state(), rng)
 
 
+@pytest.mark.slow
 def test_diagnose_finds_the_same_cause_in_a_new_process():
     path, finding = save(Net(leaky_root))
     script = f"""

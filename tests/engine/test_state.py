@@ -86,6 +86,7 @@ def test_a_policy_added_on_resume_acts_and_one_removed_does_not(tmp_path, said):
     assert "is dropped, since this guard's policy does not ask for it" in said()[-1]
 
 
+@pytest.mark.slow
 def test_the_checkpoint_loads_without_this_package(tmp_path):
     fit(Net(rounded), GradGuard(on_dead=Warmup(until_epoch=3)), saver(tmp_path), **SAVING)
     code = "import sys, torch; sys.modules['lightning_gradguard'] = None\n"

@@ -28,6 +28,7 @@ def test_recording_keeps_the_fused_path_of_a_frozen_transformer():
     assert_same(watched, bare)
 
 
+@pytest.mark.slow
 def test_a_very_deep_graph_is_traced_and_then_freed_without_overflowing_the_stack():
     code = """
 import threading

@@ -135,6 +135,7 @@ def hard_loss(model):
 
 @pytest.mark.parametrize("policy", ["straight_through", Warmup(until_step=60)], ids=["straight_through", "warmup"])
 @pytest.mark.parametrize("middle", REPAIRABLE, ids=label)
+@pytest.mark.slow
 def test_a_repaired_site_learns(middle, policy):
     model, guard = Direct(middle), GradGuard(on_dead=policy)
     before = hard_loss(model)
@@ -156,6 +157,7 @@ def test_straight_through_keeps_the_forward_value_bit_for_bit(middle):
 
 
 @pytest.mark.parametrize("middle", REPAIRABLE, ids=label)
+@pytest.mark.slow
 def test_a_patched_source_learns_without_the_guard(middle, tmp_path):
     source = tmp_path / "spellings.py"
     source.write_text(Path(__file__).read_text().partition("\n\ndef hard_loss")[0])

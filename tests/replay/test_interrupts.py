@@ -95,6 +95,7 @@ class Interrupt(BaseException):
     st.integers(0, 6),
     st.integers(1, 2),
 )
+@pytest.mark.slow
 def test_random_state_comes_back_from_an_interrupt_at_a_random_point(kinds, error, position, failing_run):
     model, x = nn.Linear(3, 1), torch.ones(3)
     model.held = [make() for make, _ in kinds]

@@ -73,6 +73,7 @@ def test_source_text_cannot_steer_the_terminal(said):
 
 
 @pytest.mark.parametrize(("setup", "times"), [("none", 1), ("root", 1), ("own", 1), ("silenced", 0)])
+@pytest.mark.slow
 def test_a_message_shows_once_with_any_logging_setup(setup, times):
     out, err = python(SCRIPTS / "console.py", "none", setup)
     assert (out + err).count("GradGuard: 2 parameters") == times
@@ -80,6 +81,7 @@ def test_a_message_shows_once_with_any_logging_setup(setup, times):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 @pytest.mark.parametrize("bar", ["tqdm", "rich"])
+@pytest.mark.slow
 def test_a_message_does_not_tear_the_progress_bar_of_a_terminal(bar):
     import fcntl
     import pty
