@@ -4,6 +4,8 @@ import importlib.util
 import math
 import os
 import re
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -30,10 +32,20 @@ if ACCELERATOR == "strict":
     ONLY_SUSPECTED += ("layer_penalties_packed_into_new_tensor",)
 
 
-def cases(pattern):
+def cases(pattern, is_slow=True):
+    def marks(path):
+        is_of_library = path.parent.name == "libraries"
+        return [pytest.mark.libraries] * is_of_library + [pytest.mark.slow] * (is_slow or is_of_library)
+
     chosen = [path for path in PATHS if re.search(pattern, path.read_text(), re.MULTILINE)]
-    marks = {path: [pytest.mark.libraries] if path.parent.name == "libraries" else [] for path in chosen}
-    return pytest.mark.parametrize("case", [pytest.param(p, id=p.stem, marks=marks[p]) for p in chosen], indirect=True)
+    return pytest.mark.parametrize("case", [pytest.param(p, id=p.stem, marks=marks(p)) for p in chosen], indirect=True)
+
+
+def loaded(path):
+    spec = importlib.util.spec_from_file_location(f"case_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 @pytest.fixture
@@ -41,10 +53,7 @@ def case(request):
     path = request.param
     for library in re.findall(r'"(\w+)"', "".join(re.findall(r"^REQUIRES = .*", path.read_text(), re.MULTILINE))):
         pytest.importorskip(library)
-    spec = importlib.util.spec_from_file_location(f"case_{path.stem}", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return loaded(path)
 
 
 def placement():
@@ -101,12 +110,44 @@ def must_be_confirmed(case, finding):
     return finding.symptom in ("zero", "missing", "nonfinite") and finding.cause.kind not in OF_THE_UPDATE
 
 
+def assert_every_check_ran(said):
+    """A guard that is quiet since it has failed must not pass for one that has found nothing."""
+    assert said(coverage=True)
+    assert [
+        message for message in [*said(), *said(coverage=True)] if re.search("(ing|check) failed with", message)
+    ] == []
+
+
+def assert_gains(run, case):
+    """The run gains most of what the manual fix does."""
+    by_hand, broken = (Training(case, fixed=fixed, steps=300) for fixed in (True, False))
+    start = by_hand.losses[0] if broken.error else broken.final_loss
+    assert run.error is None
+    assert (start - run.final_loss) / (start - by_hand.final_loss) >= 0.8
+
+
+def assert_follows(run, case):
+    assert run.losses == pytest.approx(Training(case, fixed=True).losses, rel=1e-3, abs=1e-5)
+
+
+@cases("^SYMPTOM = ", is_slow=False)
+def test_the_first_steps_show_no_wrong_fault_and_every_plain_cut(case, said):
+    guard = GradGuard()
+    error = Training(case, guard, steps=7).error
+    assert error is None or lacks_derivative(error) or type(error) is getattr(case, "RAISES", None)
+    assert_every_check_ran(said)
+    assert {finding.cause.kind for finding in warnings_in(guard)} <= set(case.KINDS if case.SYMPTOM else ())
+    if case.SYMPTOM in ("zero", "missing") and not hasattr(case, "STEPS"):
+        assert {finding.cause.kind for finding in guard.findings if finding.cause} & set(case.KINDS)
+
+
 @cases("^SYMPTOM = None")
-def test_a_healthy_model_is_quiet_and_untouched_by_any_policy(case):
+def test_a_healthy_model_is_quiet_and_untouched_by_any_policy(case, said):
     guard = GradGuard(on_dead="straight_through", on_partial="straight_through", on_nonfinite="safe_backward")
     run = Training(case, guard)
     run.assert_same_as(Training(case))
     assert (run.error, warnings_in(guard)) == (None, [])
+    assert_every_check_ran(said)
 
 
 @cases('^SYMPTOM = "')
@@ -144,33 +185,48 @@ def test_a_fault_is_traced_to_its_line_without_changing_the_run(case):
 
 
 @cases('^SYMPTOM = "')
-def test_the_corrected_code_is_quiet(case):
+def test_the_corrected_code_is_quiet(case, said):
     guard = GradGuard()
     assert (Training(case, guard, fixed=True).error, warnings_in(guard)) == (None, [])
+    assert_every_check_ran(said)
 
 
 @cases('^REPAIR = "straight_through"')
 def test_straight_through_gains_most_of_what_the_manual_fix_does(case):
     guard = GradGuard(**{"on_partial" if case.SYMPTOM == "partial" else "on_dead": "straight_through"})
-    run, by_hand, broken = (
-        Training(case, *args, fixed=fixed, steps=300) for args, fixed in (([guard], 0), ([], 1), ([], 0))
-    )
-    assert run.error is None
+    run = Training(case, guard, steps=300)
     if NO_SOUND_REPAIR in case.__name__:
-        assert "not repaired" in warnings_in(guard)[0].message
-        return
-    start = by_hand.losses[0] if broken.error else broken.final_loss
-    assert (start - run.final_loss) / (start - by_hand.final_loss) >= 0.8
+        assert (run.error, "not repaired" in warnings_in(guard)[0].message) == (None, True)
+    else:
+        assert_gains(run, case)
 
 
 @cases('^SYMPTOM = "nonfinite"\nKINDS = \\("(?!nonfinite_parameter|nonfinite_update)')
-def test_skipping_keeps_weights_and_buffers_finite(case):
-    run = Training(case, GradGuard(on_nonfinite="skip"))
+def test_skipping_keeps_weights_and_buffers_finite(case, said):
+    if is_finite(Training(case).model):
+        pytest.skip("without the guard the weights stay finite too")
+    run = Training(case, guard := GradGuard(on_nonfinite="skip"))
     assert is_finite(run.model)
     assert isinstance(run.error, GradientError | None)
+    assert {finding.action for finding in warnings_in(guard)} == {"skip"}
+    assert "skipped step" in said(coverage=True)[0]
 
 
 @cases('^REPAIR = "safe_backward"')
 def test_safe_backward_follows_the_manual_fix(case):
-    run = Training(case, GradGuard(on_nonfinite="safe_backward"))
-    assert run.losses == pytest.approx(Training(case, fixed=True).losses, rel=1e-3, abs=1e-5)
+    assert_follows(Training(case, GradGuard(on_nonfinite="safe_backward")), case)
+
+
+@cases("^REPAIR = ")
+def test_the_patch_cures_the_fault_without_the_guard(case, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    copy = Path(shutil.copy(case.__file__, f"patched_{Path(case.__file__).name}")).resolve()
+    Training(loaded(copy), guard := GradGuard())
+    patches = [finding.patch for finding in warnings_in(guard) if finding.patch]
+    assert bool(patches) == (NO_SOUND_REPAIR not in case.__name__)
+    for patch in patches:
+        subprocess.run(["git", "apply"], input=patch, text=True, check=True)
+    if patches and case.REPAIR == "straight_through":
+        assert_gains(Training(loaded(copy), steps=300), case)
+    elif patches:
+        assert_follows(Training(loaded(copy)), case)
