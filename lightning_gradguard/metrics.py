@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_gradguard.detect.verdicts import SYMPTOMS, read
+from lightning_gradguard.verdicts import SYMPTOMS, read
 
 __all__ = ["GradientHealth"]
 

@@ -16,7 +16,7 @@ from training import Net, assert_same, data, fit, fp16, leaky_root, warnings_in
 
 from lightning_gradguard import GradGuard
 from lightning_gradguard.callbacks.collectives import StrategyRanks
-from lightning_gradguard.detect.movement import find_copies
+from lightning_gradguard.weights import find_copies
 
 needs_python_backends = pytest.mark.skipif(
     not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),

@@ -19,13 +19,13 @@ from lightning_gradguard.callbacks import internals
 from lightning_gradguard.callbacks.base import lightning_of
 from lightning_gradguard.callbacks.collectives import StrategyRanks
 from lightning_gradguard.callbacks.rerun import TrainingStepRerun
-from lightning_gradguard.detect.verdicts import Reading, read
 from lightning_gradguard.engine.engine import Engine
 from lightning_gradguard.engine.host import Capabilities, Host, Ranks, Rerun
 from lightning_gradguard.engine.steps import Position, Step
 from lightning_gradguard.replay.rng import disturbed_by_rewinding
 from lightning_gradguard.replay.runner import Run
 from lightning_gradguard.report.optimizers import Schedule, Terms
+from lightning_gradguard.verdicts import Reading, read
 
 _FSDP1 = (
     "FSDP1 flattens the parameters, so gradients are checked and bad steps can be skipped, "

@@ -1,1 +1,1 @@
-"""Reads one step's gradients, and follows each parameter from step to step."""
+"""Follows each parameter and the loss from step to step."""

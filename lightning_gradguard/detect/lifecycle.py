@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from enum import Enum
 from typing import Any
 
-from lightning_gradguard.detect.verdicts import LIVE
 from lightning_gradguard.stored import parsed
+from lightning_gradguard.verdicts import LIVE
 
 # An idle parameter is due again after twice as many steps, and beyond this streak after four times as many.
 _DOUBLING_UNTIL = 64

@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from lightning_gradguard import compat, policies
 from lightning_gradguard.compat import compiler
 from lightning_gradguard.detect.lifecycle import Stage
-from lightning_gradguard.detect.verdicts import NONFINITE, are_plain, is_healthy
 from lightning_gradguard.engine import gradients
 from lightning_gradguard.engine.host import Host, key_of
 from lightning_gradguard.engine.options import Options
@@ -47,6 +46,7 @@ from lightning_gradguard.replay.rng import RandomState
 from lightning_gradguard.replay.runner import NoReplay, Replay
 from lightning_gradguard.replay.signals import deferred_signals
 from lightning_gradguard.report.drafts import DraftFinding
+from lightning_gradguard.verdicts import NONFINITE, are_plain, is_healthy
 
 #: Each sees a step's gradients in this order, until one says that it has dealt with the step.
 DETECTORS = (Divergence, NonFiniteGradients, NonFiniteLoss, DeadGradients, HiddenCuts, Stalls)

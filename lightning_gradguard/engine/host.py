@@ -11,10 +11,10 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_gradguard.detect.verdicts import Reading, read
 from lightning_gradguard.engine.steps import Position, Step
 from lightning_gradguard.replay.runner import Run
 from lightning_gradguard.report.optimizers import Schedule, Terms
+from lightning_gradguard.verdicts import Reading, read
 
 _T = TypeVar("_T")
 _GRAD = attrgetter("grad")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_gradguard.detect.verdicts import LIVE
+from lightning_gradguard.verdicts import LIVE
 
 STATE_VERSION = 2
 

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from torch.optim import Optimizer
 
 from lightning_gradguard import compat
-from lightning_gradguard.detect.verdicts import MISSING, NONFINITE
 from lightning_gradguard.engine import gradients
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.parameters import ParameterIndex
 from lightning_gradguard.engine.readings import GradientReader, GradientReading
 from lightning_gradguard.metrics import GradientHealth, count_into
 from lightning_gradguard.report.history import History, bands_of, module_of
+from lightning_gradguard.verdicts import MISSING, NONFINITE
 
 
 class ModuleStats:

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_gradguard import compat
-from lightning_gradguard.detect.movement import is_measurable
-from lightning_gradguard.detect.verdicts import NONFINITE, read
 from lightning_gradguard.engine.host import Host
+from lightning_gradguard.verdicts import NONFINITE, read
+from lightning_gradguard.weights import is_measurable
 
 
 class Held(NamedTuple):

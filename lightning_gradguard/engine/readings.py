@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gradguard.detect.verdicts import LIVE, Reading
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.parameters import ParameterIndex
 from lightning_gradguard.report.console import say
+from lightning_gradguard.verdicts import LIVE, Reading
 
 # The vote of a rank that cannot read its gradients, which loses to any verdict of another.
 _UNREADABLE = -1

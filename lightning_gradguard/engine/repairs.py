@@ -7,7 +7,6 @@ from dataclasses import replace
 from lightning_gradguard import policies
 from lightning_gradguard.compat import compiler
 from lightning_gradguard.detect.lifecycle import Stage
-from lightning_gradguard.detect.verdicts import LIVE
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.readings import GradientReading
@@ -20,6 +19,7 @@ from lightning_gradguard.repair.patcher import SAFE_BACKWARD, STRAIGHT_THROUGH, 
 from lightning_gradguard.replay.runner import NoReplay, Replay
 from lightning_gradguard.report import text
 from lightning_gradguard.report.drafts import DraftFinding
+from lightning_gradguard.verdicts import LIVE
 
 
 class Repairer:

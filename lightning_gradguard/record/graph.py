@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from lightning_gradguard import compat
-from lightning_gradguard.detect.verdicts import elements
 from lightning_gradguard.nested import MANY_NUMBERS
 from lightning_gradguard.record.ops import Op, Slot
 from lightning_gradguard.record.places import Place
 from lightning_gradguard.record.walk import walk
+from lightning_gradguard.verdicts import elements
 
 Sort = Literal["float", "int", "bool", "python"]
 _PLAIN = (Tensor, torch.nn.Parameter)

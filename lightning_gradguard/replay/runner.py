@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradguard import compat
-from lightning_gradguard.detect.verdicts import LIVE, NONFINITE
 from lightning_gradguard.record.intercept import Interceptor, run_under
 from lightning_gradguard.record.recorder import Recorder
 from lightning_gradguard.replay.rng import RandomState
 from lightning_gradguard.replay.shield import Shield
 from lightning_gradguard.replay.stand_ins import GradientWasFreed
 from lightning_gradguard.replay.undo import Refused
+from lightning_gradguard.verdicts import LIVE, NONFINITE
 
 # Kernels with atomics give norms that differ by less than this from one run to the next.
 _SAME_NORM = 1e-5

@@ -17,12 +17,12 @@ from torch.optim import Optimizer
 
 from lightning_gradguard import compat
 from lightning_gradguard.compat import interpreter
-from lightning_gradguard.detect.verdicts import MISSING, Reading, read
 from lightning_gradguard.nested import map_tensors, tensors_in
 from lightning_gradguard.record.intercept import Interceptor, Region
 from lightning_gradguard.record.spellings import spelling_of
 from lightning_gradguard.replay.undo import UndoLog
 from lightning_gradguard.replay.write_barrier import WriteBarrier
+from lightning_gradguard.verdicts import MISSING, Reading, read
 
 
 class GradientWasFreed(BaseException):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_gradguard.detect.verdicts import LIVE, MISSING, NONFINITE, ZERO
+from lightning_gradguard.verdicts import LIVE, MISSING, NONFINITE, ZERO
 
 # About one for every two pixels of the picture.
 COLUMNS = 512

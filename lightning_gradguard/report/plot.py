@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_gradguard.detect.verdicts import LIVE, MISSING, NONFINITE, ZERO
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.report.history import History, bands_of, module_of
 from lightning_gradguard.report.text import printable
+from lightning_gradguard.verdicts import LIVE, MISSING, NONFINITE, ZERO
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

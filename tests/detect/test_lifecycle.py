@@ -1,7 +1,7 @@
 """A parameter's way from live through a streak to a suspect, and the back-off."""
 
 from lightning_gradguard.detect.lifecycle import Lifecycle, Stage
-from lightning_gradguard.detect.verdicts import LIVE, MISSING, ZERO
+from lightning_gradguard.verdicts import LIVE, MISSING, ZERO
 
 
 def looks(verdicts, patience=3):

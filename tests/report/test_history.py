@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from lightning_gradguard import Finding
-from lightning_gradguard.detect.verdicts import LIVE, NONFINITE, ZERO
 from lightning_gradguard.report.history import History, bands_of
 from lightning_gradguard.report.plot import draw
+from lightning_gradguard.verdicts import LIVE, NONFINITE, ZERO
 
 
 def test_a_long_run_of_many_modules_stays_small_and_loses_no_fault():

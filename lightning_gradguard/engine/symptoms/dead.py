@@ -9,8 +9,6 @@ from torch.optim import LBFGS
 
 from lightning_gradguard import policies
 from lightning_gradguard.detect.lifecycle import Stage
-from lightning_gradguard.detect.movement import find_copies, fingerprints
-from lightning_gradguard.detect.verdicts import MISSING, SYMPTOMS, ZERO
 from lightning_gradguard.engine.readings import GradientReading
 from lightning_gradguard.engine.replays import Gathered
 from lightning_gradguard.engine.symptoms.base import Parts, Recording
@@ -22,6 +20,8 @@ from lightning_gradguard.replay.proofs import prove_dead
 from lightning_gradguard.replay.runner import NoReplay, Outcome, Replay
 from lightning_gradguard.report import text
 from lightning_gradguard.report.drafts import DraftFinding
+from lightning_gradguard.verdicts import MISSING, SYMPTOMS, ZERO
+from lightning_gradguard.weights import find_copies, fingerprints
 
 # Steps are recorded until the suspects' optimizer takes its turn, but not for ever.
 _LONGEST_WAIT = 32

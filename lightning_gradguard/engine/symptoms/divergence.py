@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from lightning_gradguard.detect.growth import Growth
-from lightning_gradguard.detect.movement import distance, is_measurable, sample
 from lightning_gradguard.engine.host import key_of
 from lightning_gradguard.engine.readings import GradientReading
 from lightning_gradguard.engine.symptoms.base import Detector, Parts
 from lightning_gradguard.findings import Cause, Finding, Symptom
 from lightning_gradguard.report import optimizers
 from lightning_gradguard.report.drafts import DraftFinding
+from lightning_gradguard.weights import distance, is_measurable, sample
 
 # An update that overshoots moves the weights by a good part of their size. A loss that is made to
 # rise leaves them small.

@@ -8,7 +8,6 @@ from dataclasses import replace
 from torch import Tensor
 
 from lightning_gradguard import policies
-from lightning_gradguard.detect.verdicts import MISSING, ZERO
 from lightning_gradguard.engine import gradients
 from lightning_gradguard.engine.readings import GradientReading
 from lightning_gradguard.engine.symptoms.cuts import agreed
@@ -17,6 +16,7 @@ from lightning_gradguard.engine.symptoms.nonfinite_loss import NonFiniteLoss
 from lightning_gradguard.replay.runner import NoReplay
 from lightning_gradguard.replay.signals import deferred_signals
 from lightning_gradguard.report.drafts import DraftFinding
+from lightning_gradguard.verdicts import MISSING, ZERO
 
 _DDP_RAISES = 'DDP will raise on the next batch for lack of this gradient; "ddp_find_unused_parameters_true" would not'
 _BACKWARD_RAISES = "the loss has no gradient, so the backward pass will raise"

@@ -6,7 +6,6 @@ from dataclasses import replace
 from torch.optim import LBFGS
 
 from lightning_gradguard import policies
-from lightning_gradguard.detect.verdicts import NONFINITE
 from lightning_gradguard.engine import gradients
 from lightning_gradguard.engine.host import key_of
 from lightning_gradguard.engine.readings import GradientReading
@@ -27,6 +26,7 @@ from lightning_gradguard.replay.proofs import CURED, prove_nonfinite
 from lightning_gradguard.replay.runner import NoReplay, Outcome, Replay, holds_nan
 from lightning_gradguard.report import text
 from lightning_gradguard.report.drafts import DraftFinding
+from lightning_gradguard.verdicts import NONFINITE
 
 # Without a replay, this many steps after a fault are recorded in case it comes again.
 _STEPS_ON_ALERT = 25

@@ -6,7 +6,6 @@ import math
 
 from torch import Tensor
 
-from lightning_gradguard.detect.verdicts import NONFINITE
 from lightning_gradguard.engine.readings import GradientReading
 from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.engine.symptoms.base import Detector, Parts
@@ -18,6 +17,7 @@ from lightning_gradguard.record.recorder import Recorder
 from lightning_gradguard.replay.proofs import Proof
 from lightning_gradguard.replay.runner import NoReplay, Outcome, Replay
 from lightning_gradguard.report.drafts import DraftFinding
+from lightning_gradguard.verdicts import NONFINITE
 
 _READ_FROM_RECORD = Proof("suspected", "it is the first value on the way to the loss that is not finite")
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lightning_gradguard.detect.verdicts import NONFINITE
 from lightning_gradguard.engine.gradients import loss_scale
 from lightning_gradguard.engine.readings import GradientReading
 from lightning_gradguard.engine.replays import Gathered
@@ -13,6 +12,7 @@ from lightning_gradguard.engine.symptoms.base import Parts
 from lightning_gradguard.repair.active import Repair
 from lightning_gradguard.replay.runner import NoReplay, Replay, Run
 from lightning_gradguard.replay.signals import deferred_signals
+from lightning_gradguard.verdicts import NONFINITE
 
 # Compiled kernels in half precision differ from the eager ones of a replay by about this much.
 _RELATIVE_MARGIN, _ABSOLUTE_MARGIN = 1e-2, 1e-6

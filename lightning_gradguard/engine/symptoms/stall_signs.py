@@ -12,8 +12,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradguard import compat
-from lightning_gradguard.detect.movement import SAMPLED, is_measurable, sample
-from lightning_gradguard.detect.verdicts import LIVE, NONFINITE, read
 from lightning_gradguard.engine.readings import GradientReading
 from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.engine.strays import Strays, strays_of
@@ -22,6 +20,8 @@ from lightning_gradguard.explain.stalls import made_in_step, reached_by, with_gr
 from lightning_gradguard.findings import Cause, Kind
 from lightning_gradguard.record.graph import Record
 from lightning_gradguard.report import optimizers
+from lightning_gradguard.verdicts import LIVE, NONFINITE, read
+from lightning_gradguard.weights import SAMPLED, is_measurable, sample
 
 # The steps for which a weight has to stand still. A short first epoch at a rate of zero is over by then.
 PATIENCE = 16

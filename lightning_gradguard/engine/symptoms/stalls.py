@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from lightning_gradguard.detect.movement import have_moved, is_measurable, sample
 from lightning_gradguard.engine.readings import GradientReading
 from lightning_gradguard.engine.symptoms.base import Detector, Parts
 from lightning_gradguard.engine.symptoms.stall_signs import PATIENCE, Signs, Stall
 from lightning_gradguard.findings import Cause, Finding
 from lightning_gradguard.report import text
 from lightning_gradguard.report.drafts import DraftFinding
+from lightning_gradguard.weights import have_moved, is_measurable, sample
 
 # The set-up is looked at after the second step, and then less and less often: from each of these calls, this often.
 # A healthy model has no weight sampled.

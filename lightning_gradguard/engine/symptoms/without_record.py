@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gradguard.detect.movement import is_measurable
-from lightning_gradguard.detect.verdicts import NONFINITE, elements, read
 from lightning_gradguard.engine.parameters import ParameterIndex
 from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.explain.nonfinite import in_rows
@@ -16,6 +14,8 @@ from lightning_gradguard.findings import Cause, Finding, Kind, Symptom
 from lightning_gradguard.record.graph import Positions
 from lightning_gradguard.report import optimizers
 from lightning_gradguard.report.drafts import DraftFinding
+from lightning_gradguard.verdicts import NONFINITE, elements, read
+from lightning_gradguard.weights import is_measurable
 
 
 def held_nonfinite(

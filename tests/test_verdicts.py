@@ -7,7 +7,7 @@ from training import (
     fit,
 )
 
-from lightning_gradguard.detect.verdicts import LIVE, MISSING, NONFINITE, ZERO, read
+from lightning_gradguard.verdicts import LIVE, MISSING, NONFINITE, ZERO, read
 
 
 def test_verdicts_are_exact_where_a_norm_is_not(device):

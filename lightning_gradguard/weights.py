@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradguard import compat
-from lightning_gradguard.detect.verdicts import elements, read
+from lightning_gradguard.verdicts import elements, read
 
 # A deep model can have hundreds of equal tensors, and the list of each is stored in every checkpoint.
 _NAMESAKES = 8
