@@ -105,6 +105,12 @@ def policy_name(option: str, value: Any, valid: tuple[str, ...], also: str = "")
     return name
 
 
+def switch(option: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"`{option}` must be True or False, got {value!r}")
+    return value
+
+
 def whole_number(option: str, value: Any, least: int = 1) -> int:
     # YAML reads `1e3` as a string or as a float, depending on the parser.
     number = float(value) if _is_numeral(value) else value

@@ -5,19 +5,17 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_gradguard import policies
 from lightning_gradguard.callbacks.base import Callback
 from lightning_gradguard.callbacks.lightning_host import LightningHost, host_of
 from lightning_gradguard.compat import compiler
 from lightning_gradguard.detect.lifecycle import Lifecycle
 from lightning_gradguard.engine.engine import Engine
-from lightning_gradguard.engine.options import Options, checked
+from lightning_gradguard.engine.options import Options, signature_of
 from lightning_gradguard.engine.readings import GradientReading
 from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.pickling.last_model import LastModel
 from lightning_gradguard.pickling.mailbox import Mailbox
-from lightning_gradguard.policies import Warmup
 from lightning_gradguard.report.console import say
 
 
@@ -53,35 +51,9 @@ class GradGuard(Callback):
     _own_attributes = ("_options", "_state", "_mailbox", "_model", "_is_evaluating", "_host", "_engine", "_listeners")
     _hooks_of_every_step = ("on_before_backward", "on_before_optimizer_step", "on_train_batch_end")
 
-    def __init__(
-        self,
-        *,
-        on_dead: str | Warmup | Mapping[str, str | Warmup] = "warn",
-        on_nonfinite: str = "warn",
-        on_partial: str | bool | Warmup | Mapping[str, str | bool | Warmup] = "warn",
-        on_stalled: str | bool = "warn",
-        on_divergence: str | bool = "warn",
-        save_bad_step: bool = False,
-        patience: policies.Count = 3,
-        ignore: str | Sequence[str] | None = (),
-        replay: bool = True,
-        max_skips: policies.Count = 25,
-        every_n_steps: policies.Count = 1,
-    ) -> None:
-        options = checked(
-            on_dead=on_dead,
-            on_nonfinite=on_nonfinite,
-            on_partial=on_partial,
-            on_stalled=on_stalled,
-            on_divergence=on_divergence,
-            save_bad_step=save_bad_step,
-            patience=patience,
-            ignore=ignore,
-            replay=replay,
-            max_skips=max_skips,
-            every_n_steps=every_n_steps,
-        )
-        self._begin(options, Mailbox(), LastModel())
+    @signature_of(Options.__init__)
+    def __init__(self, **options: Any) -> None:
+        self._begin(Options(**options), Mailbox(), LastModel())
 
     def _begin(self, options: Options, mailbox: Mailbox, model: LastModel) -> None:
         self._options, self._mailbox, self._model = options, mailbox, model
@@ -171,7 +143,7 @@ class GradGuard(Callback):
 
     @override
     def _restore(self, pickled: dict[str, Any]) -> None:
-        self._begin(checked(**pickled["options"]), Mailbox(pickled["mailbox"]), LastModel(pickled["model"]))
+        self._begin(Options(**pickled["options"]), Mailbox(pickled["mailbox"]), LastModel(pickled["model"]))
         self._load(pickled["state"])
 
     def _load(self, state: Mapping[str, Any]) -> None:

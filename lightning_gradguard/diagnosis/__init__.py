@@ -11,7 +11,7 @@ from lightning_gradguard.diagnosis.saved_step import SavedStep
 from lightning_gradguard.engine import bad_step
 from lightning_gradguard.engine.engine import Engine
 from lightning_gradguard.engine.host import Host, Rerun
-from lightning_gradguard.engine.options import checked
+from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.findings import Finding
@@ -53,7 +53,7 @@ def diagnose(
         )
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("`model` has lazy parameters that are not initialised yet; run one forward pass first")
-    options = checked(ignore=ignore)
+    options = Options(ignore=ignore)
     state = GuardState(Lifecycle(options.patience))
     if callable(step):
         return Engine(_OneStep(model, step), options, state).diagnose()

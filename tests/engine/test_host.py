@@ -8,7 +8,7 @@ from torch import nn
 from lightning_gradguard.detect.lifecycle import Lifecycle
 from lightning_gradguard.engine.engine import Engine
 from lightning_gradguard.engine.host import Host
-from lightning_gradguard.engine.options import checked
+from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.engine.steps import Position
 
@@ -44,7 +44,7 @@ class Loop(Host):
 def test_a_plain_loop_gets_its_gradient_repaired_and_its_bad_step_skipped():
     loop, state, batches = Loop(), GuardState(Lifecycle(3)), torch.randn(8, 16, 4)
     batches[5, 0, 0] = torch.nan
-    loop.fit(Engine(loop, checked(on_dead="straight_through", on_nonfinite="skip"), state), batches)
+    loop.fit(Engine(loop, Options(on_dead="straight_through", on_nonfinite="skip"), state), batches)
     assert [(finding.step, finding.certainty, finding.action) for finding in state.log.findings] == [
         (3, "confirmed", "straight_through"),
         (5, "confirmed", "skip"),

@@ -1,6 +1,10 @@
 """Options that are refused, and the spellings that are accepted."""
 
+import inspect
+import re
+
 import pytest
+from jsonargparse import ArgumentParser
 from training import Net, fit, rounded
 
 from lightning_gradguard import GradGuard, Warmup
@@ -40,3 +44,22 @@ def test_policy_names_take_any_case_and_hyphens():
     guard = GradGuard(on_dead="Straight-Through", on_nonfinite="SAFE-BACKWARD")
     fit(Net(rounded), guard)
     assert guard.findings[0].action == "straight_through"
+
+
+class Tagged(GradGuard):
+    def __init__(self, tag: str = "", **options):
+        super().__init__(**options)
+
+
+def test_the_signature_and_the_docstring_list_the_same_options():
+    parameters = inspect.signature(GradGuard).parameters
+    assert list(parameters) == re.findall(r"^ {8}(\w+): ", GradGuard.__doc__, re.MULTILINE)
+    assert {each.kind for each in parameters.values()} == {inspect.Parameter.KEYWORD_ONLY}
+
+
+@pytest.mark.parametrize("kind", [GradGuard, Tagged])
+def test_a_command_line_is_given_every_option_with_its_help(kind):
+    parser = ArgumentParser()
+    parser.add_class_arguments(kind, "guard")
+    assert parser.parse_args(["--guard.patience=5"]).guard.max_skips == 25
+    assert "Skipped steps in a row" in parser.format_help()
