@@ -13,7 +13,7 @@ from models import MODELS, fit, mlp, transformer
 from torch import nn
 
 from lightning_gradguard import GradGuard, diagnose
-from lightning_gradguard.detect.lifecycle import Stage
+from lightning_gradguard.repair.active import applied
 
 
 def scaling(operations: int) -> str:
@@ -55,7 +55,7 @@ class Marking(GradGuard):
         self.recorded: list[bool] = []
 
     def on_train_batch_start(self, *args: object) -> None:
-        self.recorded.append(bool(self._state.lifecycle.at(Stage.SUSPECT)))
+        self.recorded.append(bool(self._state.checks["dead"].at("suspect")))
 
 
 def idle_share() -> str:
@@ -83,9 +83,9 @@ class Alternating(L.Callback):
         if index < 10:
             return
         active, site = self.guard._state.repairs, pl_module.net[2]
-        self.repairs = self.repairs or active.repairs
-        active.repairs = [] if index % 2 else self.repairs
-        active.apply(self.guard._engine._patcher)
+        self.repairs = self.repairs or list(active)
+        active[:] = [] if index % 2 else self.repairs
+        applied(active, self.guard._engine._repairer.patcher)
         site.forward = (lambda x: x + (Snap.forward(site, x) - x).detach()) if index % 2 else Snap.forward.__get__(site)
 
 

@@ -4,34 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
-Symptom = Literal["zero", "missing", "nonfinite", "partial", "stalled", "divergence", "nonfinite_loss"]
+#: Each check names its own symptoms and kinds.
+Symptom = str
+Kind = str
 Severity = Literal["warning", "note"]
 Certainty = Literal["confirmed", "suspected", "unexplained"]
-Kind = Literal[
-    "hard_where",
-    "discretization",
-    "index_rebuild",
-    "detached",
-    "saturation",
-    "zero_factor",
-    "custom_backward",
-    "unused",
-    "underflow",
-    "masked_nonfinite",
-    "singular_derivative",
-    "invalid_operation",
-    "nonfinite_input",
-    "nonfinite_parameter",
-    "nonfinite_update",
-    "divergence",
-    "unregistered",
-    "not_in_optimizer",
-    "never_stepped",
-    "frozen",
-    "cleared_gradient",
-    "zero_learning_rate",
-    "lost_update",
-]
 
 
 class Frame(NamedTuple):
@@ -74,16 +51,18 @@ class Finding:
         symptom: `"zero"`, `"missing"` (the gradient is None), `"nonfinite"`, `"partial"` (one term gives none),
             `"stalled"`, `"divergence"` or `"nonfinite_loss"`.
         severity: `"warning"`, or `"note"` for parameters that are idle rather than dead.
-        parameters: Names as in `named_parameters()`, without wrapper prefixes.
+        parameters: Names as in `named_parameters()`, without wrapper prefixes. It may be empty.
         step: The Trainer's `global_step` when it arose.
         epoch: The epoch of that step.
         batch_idx: The guilty batch; under accumulation, the guilty micro-batch.
         rank: The rank on which it arose.
-        cause: None when no cause was found; `message` then says why.
+        cause: None when no cause was found; `proof` then says why.
         certainty: `"confirmed"` when changing that operation brought the gradient back.
         action: The policy that the guard applied, or None.
         message: The text that the guard logs.
         patch: A unified diff of the user's source that cures it, for `git apply` in the working directory; or None.
+        proof: The message's sentence on how the cause was tested, or on why there is none.
+        fix: The message's sentence on what to do, or None if it has none.
     """
 
     symptom: Symptom
@@ -98,6 +77,8 @@ class Finding:
     action: str | None = None
     message: str = ""
     patch: str | None = None
+    proof: str | None = None
+    fix: str | None = None
 
     def __str__(self) -> str:
         return self.message or repr(self)

@@ -93,7 +93,8 @@ class DeadPolicies:
     def strongest(self, parameters: Iterable[str]) -> str | Warmup:
         """The policy for a cause. Its parameters share one site, so a repair for one is a repair for all."""
         order = {"raise": 0, "stop": 1, "straight_through": 3, "warn": 4, "off": 5}
-        return min(map(self.of, parameters), key=lambda policy: order[policy] if isinstance(policy, str) else 2)
+        own = [self.of(name) for name in parameters] or [self._by_glob.get("*", "warn")]
+        return min(own, key=lambda policy: order[policy] if isinstance(policy, str) else 2)
 
 
 def policy_name(option: str, value: Any, valid: tuple[str, ...], also: str = "") -> str:
@@ -130,6 +131,11 @@ def globs(option: str, value: Any) -> tuple[str, ...]:
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"`{option}` takes globs as strings, such as 'encoder.*', got {value!r}")
     return patterns
+
+
+def kinds(option: str, value: Any, valid: Iterable[str]) -> tuple[str, ...]:
+    given = value if isinstance(value, Iterable) and not isinstance(value, str) else [] if value is None else [value]
+    return tuple(policy_name(option, kind, tuple(sorted(set(valid)))) for kind in given)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

@@ -1,13 +1,14 @@
 """Notices whether weights move, and which began as copies of others, as moving averages and target networks do."""
 
+import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from lightning_gradguard import compat
-from lightning_gradguard.verdicts import elements, read
+from lightning_gradguard.verdicts import NONFINITE, elements, read
 
 # A deep model can have hundreds of equal tensors, and the list of each is stored in every checkpoint.
 _NAMESAKES = 8
@@ -44,7 +45,7 @@ def find_copies(parameters: Mapping[str, Tensor], prints: Mapping[str, float]) -
         # A norm in 16 bits has too few digits to tell two layers apart.
         groups = defaultdict(list)
         for name in names:
-            groups[str(sample(parameters[name]).tolist()) if varies else ""].append(name)
+            groups[checksum(parameters[name]) if varies else 0].append(name)
         for group in (group for group in groups.values() if len(group) > 1):
             copies |= {name: [other for other in group[:_NAMESAKES] if other != name and varies] for name in group}
     return copies
@@ -68,11 +69,10 @@ def distance(old: Tensor, new: Tensor) -> Tensor:
     return moved.nan_to_num(1.0, 1.0)
 
 
-def have_moved(samples: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[bool]:
-    """Whether each tensor has changed since its `sample`, with one transfer from each device."""
-    pairs = zip(samples, map(sample, tensors), strict=True)
-    flags = [
-        (new != old).any() if (old.shape, old.device) == (new.shape, new.device) else torch.ones(())
-        for old, new in pairs
-    ]
-    return [norm > 0 for norm in read([flag.float().reshape(1) for flag in flags]).norms]
+def checksum(tensor: Tensor) -> int:
+    """A number that changes when the `sample` does, and that a checkpoint can hold."""
+    return zlib.crc32(repr(sample(tensor).tolist()).encode())
+
+
+def is_nonfinite(tensor: Tensor) -> bool:
+    return is_measurable(tensor) and read([tensor.detach()]).verdicts == [NONFINITE]

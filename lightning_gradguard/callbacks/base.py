@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from lightning_gradguard.engine.migrations import damage_reported
 from lightning_gradguard.pickling import old_pickles
 from lightning_gradguard.report.console import say
+from lightning_gradguard.stored import damage_reported
 
 PICKLE_VERSION = 1
 # In a pickle, the callback's own contents are under this key, beside the attributes of a user's subclass.

@@ -14,8 +14,7 @@ from lightning_gradguard.compat import distributed
 from lightning_gradguard.engine.host import Ranks
 
 _T = TypeVar("_T")
-# Ranks in one step are seconds apart at most, unless one of them is waiting in a collective.
-_PATIENCE_SECONDS, _POLL_SECONDS = 20.0, 0.01
+_POLL_SECONDS = 0.01
 _INSTANCES = itertools.count()
 
 
@@ -62,15 +61,16 @@ class StrategyRanks(Ranks):
         return int(distributed.default_store().compare_set(f"gradguard/{self._number}/{event}", "", str(self.rank)))
 
     @override
-    def all_reach(self, event: str) -> bool:
+    def all_reach(self, event: str, seconds: float) -> bool:
         if not self._has_group:
             return False
         store, key = distributed.default_store(), f"gradguard/{self._number}/reached/{event}"
-        count, deadline = store.add(key, 1), time.monotonic() + _PATIENCE_SECONDS
+        count, deadline = store.add(key, 1), time.monotonic() + seconds
         while count < self.size and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
             count = store.add(key, 0)
-        return bool(count >= self.size)
+        # The first rank to decide does so for all, or one that came late would wait in a collective alone.
+        return bool(int(store.compare_set(f"{key}/answer", "", str(int(count >= self.size)))))
 
     def _stacked(self, row: Tensor) -> Tensor:
         # XLA joins the rows end to end.

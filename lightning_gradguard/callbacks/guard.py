@@ -7,11 +7,10 @@ from typing_extensions import override
 
 from lightning_gradguard.callbacks.base import Callback
 from lightning_gradguard.callbacks.lightning_host import LightningHost, host_of
+from lightning_gradguard.checks.base.view import Gradients
 from lightning_gradguard.compat import compiler
-from lightning_gradguard.detect.lifecycle import Lifecycle
 from lightning_gradguard.engine.engine import Engine
 from lightning_gradguard.engine.options import Options, signature_of
-from lightning_gradguard.engine.readings import GradientReading
 from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.pickling.last_model import LastModel
@@ -34,6 +33,7 @@ class GradGuard(Callback):
         on_partial: What to do about a cut that another gradient hides: as `on_dead`, or `"off"`.
         on_stalled: What to do about weights that do not train: `"warn"`, `"stop"`, `"raise"` or `"off"`.
         on_divergence: The same for a loss that grows without end.
+        disable: A kind or kinds of cause, such as `"lost_update"`, that are never reported or repaired.
         save_bad_step: Whether to write the first non-finite step to the log folder, for `diagnose(model, path)`.
         patience: Optimizer steps without a gradient before the guard looks for a cause.
         ignore: A glob or globs on the names of parameters that are never reported.
@@ -57,12 +57,12 @@ class GradGuard(Callback):
 
     def _begin(self, options: Options, mailbox: Mailbox, model: LastModel) -> None:
         self._options, self._mailbox, self._model = options, mailbox, model
-        self._state = GuardState(Lifecycle(options.patience))
+        self._state = GuardState()
         self._is_evaluating = False
         self._host: LightningHost | None = None
         self._engine: Engine | None = None
         #: The monitors, which are given each reading instead of reading the gradients again.
-        self._listeners: list[Callable[[GradientReading], None]] = []
+        self._listeners: list[Callable[[Gradients], None]] = []
 
     @property
     def findings(self) -> Sequence[Finding]:
@@ -74,7 +74,7 @@ class GradGuard(Callback):
         # Before `load_state_dict`, so that this never wipes what a checkpoint restores.
         self._listeners, self._is_evaluating = [], stage != "fit"
         if stage == "fit" and self._model.is_replaced_by(pl_module):
-            self._state = GuardState(Lifecycle(self._options.patience))
+            self._state = GuardState()
 
     @override
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -84,8 +84,7 @@ class GradGuard(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._close(completed=False)
         host = host_of(trainer, pl_module)
-        engine = Engine(host, self._options, self._state, self._post)
-        engine.listeners = self._listeners
+        engine = Engine(host, self._options, self._state, self._post, self._listeners)
         if host.can.manual_optimization:
             # These then run inside `training_step`, where the compiler would trace them.
             for hook in ("before_backward", "before_optimizer_step"):
@@ -132,7 +131,7 @@ class GradGuard(Callback):
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Testing an earlier checkpoint must not erase what the fit found after it.
-        if not (self._is_evaluating and self._collect().checks):
+        if not (self._is_evaluating and self._collect().checked_steps):
             self._collect()
             self._load(state_dict)
 
@@ -147,7 +146,7 @@ class GradGuard(Callback):
         self._load(pickled["state"])
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        self._state = GuardState.from_state_dict(state, self._options.patience)
+        self._state = GuardState.from_state_dict(state)
 
     def _close(self, completed: bool) -> None:
         engine, self._engine = self._engine, None

@@ -19,12 +19,12 @@ from lightning_gradguard.callbacks import internals
 from lightning_gradguard.callbacks.base import lightning_of
 from lightning_gradguard.callbacks.collectives import StrategyRanks
 from lightning_gradguard.callbacks.rerun import TrainingStepRerun
+from lightning_gradguard.checks.base.view import Position, Scheduler, Terms
 from lightning_gradguard.engine.engine import Engine
-from lightning_gradguard.engine.host import Capabilities, Host, Ranks, Rerun
-from lightning_gradguard.engine.steps import Position, Step
+from lightning_gradguard.engine.host import ALONE, Capabilities, Host, Rerun
+from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.replay.rng import disturbed_by_rewinding
 from lightning_gradguard.replay.runner import Run
-from lightning_gradguard.report.optimizers import Schedule, Terms
 from lightning_gradguard.verdicts import Reading, read
 
 _FSDP1 = (
@@ -59,7 +59,7 @@ class LightningHost(Host):
     def __init__(self, trainer: Any, model: Any) -> None:
         self.trainer, self.model = trainer, model
         self._loop = trainer.fit_loop.epoch_loop
-        self.ranks = StrategyRanks(trainer.strategy) if trainer.world_size > 1 else Ranks()
+        self.ranks = StrategyRanks(trainer.strategy) if trainer.world_size > 1 else ALONE
         self.ddp = trainer.strategy.model if isinstance(trainer.strategy.model, DistributedDataParallel) else None
         self.can = self._capabilities()
         scaler = getattr(trainer.precision_plugin, "scaler", None)
@@ -116,10 +116,10 @@ class LightningHost(Host):
         )
 
     @override
-    def schedule_of(self, optimizer: Optimizer) -> Schedule | None:
+    def scheduler_of(self, optimizer: Optimizer) -> Scheduler | None:
         for config in self.trainer.lr_scheduler_configs:
             if config.scheduler.optimizer is optimizer:
-                return Schedule(
+                return Scheduler(
                     type(config.scheduler).__name__, None if self.can.manual_optimization else config.interval
                 )
         return None
@@ -152,7 +152,7 @@ class LightningHost(Host):
         return internals.toggled(self.model).get(parameter, parameter.requires_grad)
 
     @override
-    def skip_step(self, parameters: list[Tensor]) -> None:
+    def skip_step(self, parameters: Sequence[Tensor]) -> None:
         def drop_after(hook: Callable[..., None], *args: Any) -> None:
             hook(*args)
             Host.skip_step(self, parameters)
@@ -201,7 +201,7 @@ class _DeepSpeedHost(LightningHost):
         return list(self.model.parameters())
 
     @override
-    def read_gradients(self, parameters: list[Tensor], losses: Sequence[Tensor]) -> Reading | None:
+    def read_gradients(self, parameters: Sequence[Tensor], losses: Sequence[Tensor]) -> Reading | None:
         if not self.trainer.strategy.model.is_gradient_accumulation_boundary():
             return None
         # One at a time, since each gradient is assembled from all ranks.

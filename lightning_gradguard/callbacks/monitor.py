@@ -133,7 +133,7 @@ class GradientMonitor(Callback):
             values |= {
                 "findings": warnings,
                 "skipped_steps": state.skipped_steps,
-                "repairs": len(state.repairs.repairs),
+                "repairs": len(state.repairs),
             }
         values = {f"gradguard/{name}": float(value) for name, value in values.items()}
         trainer.callback_metrics.update(zip(values, torch.tensor(list(values.values())), strict=True))

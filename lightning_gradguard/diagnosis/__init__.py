@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from lightning_gradguard.detect.lifecycle import Lifecycle
 from lightning_gradguard.diagnosis.fabric import as_fabrics_backward
 from lightning_gradguard.diagnosis.saved_step import SavedStep
-from lightning_gradguard.engine import bad_step
+from lightning_gradguard.engine import bad_step_file
 from lightning_gradguard.engine.engine import Engine
 from lightning_gradguard.engine.host import Host, Rerun
 from lightning_gradguard.engine.options import Options
@@ -20,7 +19,11 @@ from lightning_gradguard.replay.runner import Run
 
 
 def diagnose(
-    model: nn.Module, step: Callable[[], Tensor] | str | os.PathLike[str], *, ignore: str | Sequence[str] = ()
+    model: nn.Module,
+    step: Callable[[], Tensor] | str | os.PathLike[str],
+    *,
+    ignore: str | Sequence[str] = (),
+    disable: str | Sequence[str] = (),
 ) -> list[Finding]:
     """Run one forward and backward pass, and return what is wrong with its gradients.
 
@@ -33,6 +36,7 @@ def diagnose(
         step: Takes no arguments and returns the loss. Or the path of a step that `save_bad_step=True` wrote, which is
             then run on `model`, a LightningModule of the same class, with the saved weights.
         ignore: A glob or globs on the names of parameters that are never reported.
+        disable: A kind or kinds of cause that are never reported.
 
     Returns:
         The warnings, then the notes on idle parameters. It is empty when every parameter has a finite gradient, or
@@ -53,11 +57,10 @@ def diagnose(
         )
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("`model` has lazy parameters that are not initialised yet; run one forward pass first")
-    options = Options(ignore=ignore)
-    state = GuardState(Lifecycle(options.patience))
+    options, state = Options(ignore=ignore, disable=disable), GuardState()
     if callable(step):
         return Engine(_OneStep(model, step), options, state).diagnose()
-    saved = bad_step.load(step)
+    saved = bad_step_file.load(step)
     host = SavedStep(model, saved)
     with host.installed():
         return Engine(host, options, state).diagnose(RandomState.from_plain(saved.rng, host.device))

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradguard import compat
+from lightning_gradguard.checks.base.view import Gradients
 from lightning_gradguard.compat import distributed
 from lightning_gradguard.engine.host import Host
-from lightning_gradguard.engine.readings import GradientReading
 
 
 def loss_scale(host: Host) -> float:
@@ -23,20 +23,19 @@ def scale_left_in(host: Host, optimizer: Optimizer) -> float:
     return 1.0 if host.scaler is None or compat.was_unscaled(host.scaler, optimizer) else loss_scale(host)
 
 
-def drop(host: Host, reading: GradientReading) -> None:
+def drop(host: Host, reading: Gradients) -> None:
     """Make the coming optimizer step do nothing."""
     if host.scaler is not None and not compat.was_unscaled(host.scaler, reading.optimizer):
         host.scaler.unscale_(reading.optimizer)
     host.skip_step(reading.parameters)
 
 
-def overwrite(host: Host, reading: GradientReading, grads: Mapping[str, Tensor | None]) -> None:
+def overwrite(host: Host, reading: Gradients, grads: Mapping[str, Tensor | None]) -> None:
     """Replace the gradients by this rank's `grads`, computed at the scaler's scale. Every rank must call it."""
     factor = scale_left_in(host, reading.optimizer) / loss_scale(host) / host.ranks.size
-    for name, parameter in zip(reading.names, reading.parameters, strict=True):
-        if parameter.grad is None or name not in grads:
-            continue
-        grad = grads[name]
+    parameters = dict(zip(reading.names, reading.parameters, strict=True))
+    for name, grad in grads.items():
+        parameter = parameters[name]
         if grad is None:
             grad = torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
         grad = host.ranks.total(grad) * factor
@@ -45,7 +44,7 @@ def overwrite(host: Host, reading: GradientReading, grads: Mapping[str, Tensor |
             distribute = importlib.import_module("torch.distributed.tensor").distribute_tensor
             grad = distribute(grad, shard.device_mesh, shard.placements)
         # DDP's buckets may be the very memory of the gradient.
-        parameter.grad = grad if grad.is_sparse else parameter.grad.copy_(grad)
+        parameter.grad = grad if grad.is_sparse or parameter.grad is None else parameter.grad.copy_(grad)
     if host.scaler is not None and compat.was_unscaled(host.scaler, reading.optimizer):
         compat.forget_overflow(host.scaler, reading.optimizer)
 

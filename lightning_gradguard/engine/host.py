@@ -11,9 +11,9 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_gradguard.engine.steps import Position, Step
+from lightning_gradguard.checks.base.view import Position, Scheduler, Terms
+from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.replay.runner import Run
-from lightning_gradguard.report.optimizers import Schedule, Terms
 from lightning_gradguard.verdicts import Reading, read
 
 _T = TypeVar("_T")
@@ -63,9 +63,13 @@ class Ranks:
         """The first rank to reach an event of this fit that the others may never reach. It waits for none of them."""
         return self.rank
 
-    def all_reach(self, event: str) -> bool:
-        """Whether every rank reaches such an event too. It waits for them only briefly."""
+    def all_reach(self, event: str, seconds: float) -> bool:
+        """Whether every rank reaches such an event in time. All that reach it get the same answer."""
         return True
+
+
+#: For work that the other ranks may never get to.
+ALONE = Ranks()
 
 
 class Rerun(NamedTuple):
@@ -87,7 +91,7 @@ class Host(Protocol):
     """A training loop. The defaults are those of a loop that has no optimizer, no other rank and no log folder."""
 
     model: nn.Module
-    ranks: Ranks = Ranks()
+    ranks: Ranks = ALONE
     can: Capabilities = Capabilities()
     scaler: GradScaler | None = None
     ddp: DistributedDataParallel | None = None
@@ -115,7 +119,7 @@ class Host(Protocol):
         """What to tell a user whose optimizer steps never reached the engine."""
         return "no gradient was checked, since no optimizer step was seen"
 
-    def schedule_of(self, optimizer: Optimizer) -> Schedule | None:
+    def scheduler_of(self, optimizer: Optimizer) -> Scheduler | None:
         return None
 
     def autocast_dtype(self) -> torch.dtype | None:
@@ -145,11 +149,11 @@ class Host(Protocol):
         held: list[Any] = groups[0]["params"] if len(groups) == 1 else [p for group in groups for p in group["params"]]
         return held
 
-    def read_gradients(self, parameters: list[Tensor], losses: Sequence[Tensor]) -> Reading | None:
+    def read_gradients(self, parameters: Sequence[Tensor], losses: Sequence[Tensor]) -> Reading | None:
         """This rank's verdicts, or None if the gradients are not complete yet."""
         return read(list(map(_GRAD, parameters)), losses)
 
-    def skip_step(self, parameters: list[Tensor]) -> None:
+    def skip_step(self, parameters: Sequence[Tensor]) -> None:
         """Make the coming optimizer step leave these parameters alone. Zeros would still move them."""
         for parameter in parameters:
             parameter.grad = None

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from torch.optim import Optimizer
 
 from lightning_gradguard import compat
+from lightning_gradguard.checks.base.view import Gradients
 from lightning_gradguard.engine import gradients
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.parameters import ParameterIndex
-from lightning_gradguard.engine.readings import GradientReader, GradientReading
+from lightning_gradguard.engine.readings import UNREADABLE, GradientReader
 from lightning_gradguard.metrics import GradientHealth, count_into
 from lightning_gradguard.report.history import History, bands_of, module_of
 from lightning_gradguard.verdicts import MISSING, NONFINITE
@@ -32,8 +33,8 @@ class ModuleStats:
         self._has_dtensors = any(map(compat.is_sharded, index.by_name.values()))
         self._bands = bands_of(modules, max_modules)
         self._row_of = {module: row for row, module in enumerate(modules)}
-        self._rows: dict[int, tuple[list[str], NDArray[np.intp]]] = {}
-        # The verdicts are agreed between the ranks already, so there is nothing to sync.
+        self._rows: dict[int, tuple[tuple[str, ...], NDArray[np.intp]]] = {}
+        # The verdicts are the same on every rank already, so there is nothing to sync.
         self._health = GradientHealth(sync_on_compute=False)
         self._counts = np.zeros(4, np.int64)
         # One more row collects the optimizer's parameters that are not the model's.
@@ -43,13 +44,15 @@ class ModuleStats:
     def read(self, optimizer: Optimizer) -> None:
         """Take a reading and add it, where no guard does."""
         if not gradients.reduction_is_stuck(self._host) and (reading := self._reader.read(optimizer)) is not None:
-            self.add(reading)
+            reading, _ = self._reader.voted(reading, [])
+            if UNREADABLE not in reading.verdicts:
+                self.add(reading)
 
-    def add(self, reading: GradientReading) -> None:
+    def add(self, reading: Gradients) -> None:
         rows, verdicts = self._rows_of(reading), np.array(reading.verdicts, np.intp)
         with np.errstate(over="ignore"):
             squares = np.square(np.array(reading.norms) / gradients.scale_left_in(self._host, reading.optimizer))
-        if self._host.can.sharded:
+        if self._host.can.sharded and self._reader.is_sharded(reading.optimizer):
             if self._has_dtensors:
                 # The sum over the ranks must count each shard once, however many ranks hold a copy of it.
                 squares *= np.array(list(map(_shards_of, reading.parameters))) / self._host.ranks.size
@@ -81,7 +84,7 @@ class ModuleStats:
                 values[f"norm/{label}"] = float(np.sqrt(self._squares[band].sum()))
         return values
 
-    def _rows_of(self, reading: GradientReading) -> NDArray[np.intp]:
+    def _rows_of(self, reading: Gradients) -> NDArray[np.intp]:
         names, rows = self._rows.get(id(reading.optimizer), (None, None))
         if names is not reading.names or rows is None:
             rows = np.array([self._row_of.get(module_of(name), len(self._row_of)) for name in reading.names], np.intp)

@@ -1,10 +1,11 @@
 """The guard's options. Their names, types and defaults stand here alone, and each host takes this signature."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec
 
-from lightning_gradguard import policies
+from lightning_gradguard import checks, policies
+from lightning_gradguard.checks.base import Check
 from lightning_gradguard.policies import Count, Warmup
 
 _P = ParamSpec("_P")
@@ -21,6 +22,7 @@ class Options:
         on_partial: str | bool | Warmup | Mapping[str, str | bool | Warmup] = "warn",
         on_stalled: str | bool = "warn",
         on_divergence: str | bool = "warn",
+        disable: str | Sequence[str] | None = (),
         save_bad_step: bool = False,
         patience: Count = 3,
         ignore: str | Sequence[str] | None = (),
@@ -33,6 +35,7 @@ class Options:
         self.on_partial = policies.DeadPolicies(on_partial, "on_partial", policies.PARTIAL_POLICIES)
         self.on_stalled = policies.policy_name("on_stalled", on_stalled, policies.PLAIN_POLICIES)
         self.on_divergence = policies.policy_name("on_divergence", on_divergence, policies.PLAIN_POLICIES)
+        self.disable = policies.kinds("disable", disable, [kind for check in checks.CHECKS for kind in check.kinds])
         self.save_bad_step = policies.switch("save_bad_step", save_bad_step)
         self.patience = policies.whole_number("patience", patience)
         self.ignore = policies.globs("ignore", ignore)
@@ -50,6 +53,37 @@ class Options:
         """Whether the run has to stay what it would be without the guard."""
         plain = (self.on_nonfinite, self.on_stalled, self.on_divergence)
         return not (self.on_dead.acts or self.on_partial.acts) and set(plain) <= {"warn", "off"}
+
+    @property
+    def guards_weights(self) -> bool:
+        """Whether a bad step has to be seen before its update, whatever `every_n_steps` is."""
+        return self.on_nonfinite != "warn" or self.save_bad_step
+
+    def policy(self, option: str | None, parameters: Iterable[str] = ()) -> str | Warmup:
+        """The policy that an option has for a cause with these parameters. With no option, the guard only warns."""
+        given: str | policies.DeadPolicies = "warn" if option is None else getattr(self, option)
+        return given if isinstance(given, str) else given.strongest(parameters)
+
+    def globs(self) -> dict[str, Sequence[str]]:
+        """The globs on parameter names, by the option that holds them."""
+        return {"ignore": self.ignore, "on_dead": self.on_dead.globs, "on_partial": self.on_partial.globs}
+
+    def can_repair(self, option: str | None) -> bool:
+        """Whether the option takes `"straight_through"`."""
+        return option is not None and isinstance(getattr(self, option), policies.DeadPolicies)
+
+    def is_off(self, option: str | None) -> bool:
+        given = None if option is None else getattr(self, option)
+        return not given.is_on if isinstance(given, policies.DeadPolicies) else given == "off"
+
+    def reports(self, check: Check[Any]) -> bool:
+        """Whether the check's own symptom can be reported at all."""
+        return not self.is_off(next(iter(check.symptoms.values()))) and not set(check.kinds) <= set(self.disable)
+
+    def reportable(self, names: Iterable[str], option: str | None = None) -> list[str]:
+        """The names that `ignore` does not match, and for which the policy in `option` is not `"off"`."""
+        kept = [name for name in names if not policies.matches(name, self.ignore)]
+        return kept if option is None else [name for name in kept if self.policy(option, [name]) != "off"]
 
     def to_plain(self) -> dict[str, Any]:
         """Arguments that give these options again."""

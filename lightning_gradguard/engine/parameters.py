@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_gradguard import compat
+from lightning_gradguard.checks.base.view import Gradients
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.verdicts import NONFINITE, read
 from lightning_gradguard.weights import is_measurable
@@ -17,8 +18,8 @@ class Held(NamedTuple):
     """The parameters of one optimizer. It stays the same object for as long as they do."""
 
     members: list[Tensor]
-    names: list[str]
-    parameters: list[Tensor]
+    names: tuple[str, ...]
+    parameters: tuple[Tensor, ...]
 
 
 class ParameterIndex:
@@ -30,15 +31,13 @@ class ParameterIndex:
         self.by_name: dict[str, Tensor] = {}
         self.refresh()
 
-    def refresh(self) -> bool:
-        """Read the names again, since pruning and parametrizations change them. Returns whether they have changed."""
+    def refresh(self) -> None:
+        """Read the names again, since pruning and parametrizations change them."""
         before, current = self.by_name, compat.parameters_by_name(self._host.model)
         # FSDP leaves a gathered copy in the place of a parameter whose backward pass did not run.
         self.by_name = current | self.by_name if self._host.can.sharded else current
-        has_changed = list(self.by_name) != list(before) or not all(map(is_, self.by_name.values(), before.values()))
-        if has_changed:
+        if list(self.by_name) != list(before) or not all(map(is_, self.by_name.values(), before.values())):
             self._held.clear()
-        return has_changed
 
     def held_by(self, optimizer: Optimizer) -> Held:
         members, held = self._host.parameters_of(optimizer), self._held.get(id(optimizer))
@@ -50,8 +49,15 @@ class ParameterIndex:
             # A flat parameter that another rank holds is an empty slice here, and every rank must vote on one list.
             if not self._host.can.flat_parameters:
                 named = {name: tensor for name, tensor in named.items() if _has_elements(tensor)}
-            held = self._held[id(optimizer)] = Held(list(members), list(named), list(named.values()))
+            held = self._held[id(optimizer)] = Held(list(members), tuple(named), tuple(named.values()))
         return held
+
+    def renamed(self, gradients: Gradients) -> Gradients:
+        """The same gradients under the names that their parameters have now."""
+        self.refresh()
+        names = {id(tensor): name for name, tensor in self.by_name.items()}
+        pairs = zip(gradients.parameters, gradients.names, strict=True)
+        return gradients._replace(names=tuple(names.get(id(tensor), old) for tensor, old in pairs))
 
     def requiring_grad(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self.by_name.items() if tensor.requires_grad}
@@ -67,9 +73,8 @@ class ParameterIndex:
         return {name for name, tensor in filled.items() if name not in held or not self._host.is_trainable(tensor)}
 
     def any_is_nonfinite(self, names: Iterable[str]) -> bool:
-        """Every rank must call it."""
         weights = [parameter.detach() for parameter in map(self.by_name.__getitem__, names) if is_measurable(parameter)]
-        return bool(self._host.ranks.highest([NONFINITE in read(weights).verdicts])[0])
+        return NONFINITE in read(weights).verdicts
 
 
 def _has_elements(tensor: Tensor) -> bool:

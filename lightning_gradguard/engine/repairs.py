@@ -1,128 +1,131 @@
 """Puts repairs in force, checks that they work, and takes them back if they do not."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 
 from lightning_gradguard import policies
+from lightning_gradguard.checks.base.view import Gradients
 from lightning_gradguard.compat import compiler
-from lightning_gradguard.detect.lifecycle import Stage
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.options import Options
-from lightning_gradguard.engine.readings import GradientReading
 from lightning_gradguard.engine.reporter import Reporter
-from lightning_gradguard.engine.state import GuardState
+from lightning_gradguard.findings import Finding
 from lightning_gradguard.nn import Discretizer
 from lightning_gradguard.record.places import module_of_site
-from lightning_gradguard.repair.active import Repair, set_modes
+from lightning_gradguard.repair.active import Repair, applied, end_warmups, set_modes
 from lightning_gradguard.repair.patcher import SAFE_BACKWARD, STRAIGHT_THROUGH, Patcher
 from lightning_gradguard.replay.runner import NoReplay, Replay
 from lightning_gradguard.report import text
-from lightning_gradguard.report.drafts import DraftFinding
+from lightning_gradguard.report.drafts import PlannedDraft
 from lightning_gradguard.verdicts import LIVE
 
 
 class Repairer:
     """Applies the state's repairs to the model of one fit."""
 
-    def __init__(self, host: Host, options: Options, state: GuardState, reporter: Reporter) -> None:
-        self._host, self._options, self._state, self._reporter = host, options, state, reporter
-        self._active = state.repairs
+    def __init__(self, host: Host, options: Options, repairs: list[Repair], reporter: Reporter) -> None:
+        self._host, self._options, self._repairs, self._reporter = host, options, repairs, reporter
         self.patcher = Patcher(host.model)
-        self._active.repairs = [repair for repair in self._active.repairs if self._still_wanted(repair)]
+        repairs[:] = [repair for repair in repairs if self._still_wanted(repair)]
         #: The repairs from an earlier fit whose sites have yet to run, with the checks that they have had.
-        self._inherited = [(repair, 0) for repair in self._active.repairs if repair.verified and repair.sites]
+        self._inherited = [(repair, 0) for repair in repairs if repair.verified and repair.sites]
+        #: Whether any repair is on trial. It changes only when all ranks meet, and so is the same on all.
+        self.has_trials = bool(self._inherited) or not all(repair.verified for repair in repairs)
         self.before_step()
 
-    @property
-    def has_trials(self) -> bool:
-        return bool(self._inherited) or not all(repair.verified for repair in self._active.repairs)
+    def is_in_force(self, finding: Finding) -> bool:
+        return any(repair.treats(finding) for repair in self._repairs)
 
     def before_step(self) -> None:
         now = self._host.position
-        for repair in self._active.end_warmups(now.epoch, now.step):
-            self._reporter.say_once(
-                f"the warmup at {repair.where} is over; it is straight-through from now on", logging.INFO
-            )
-        self._active.apply(self.patcher)
+        for repair in end_warmups(self._repairs, now.epoch, now.step):
+            message = f"the warmup at {repair.where} is over; it is straight-through from now on"
+            self._reporter.say_once(message, logging.INFO)
+        applied(self._repairs, self.patcher)
 
-    def planned(
-        self,
-        drafts: list[DraftFinding],
-        policy_of: Callable[[DraftFinding], str | policies.Warmup],
-        replay: Replay | NoReplay,
-    ) -> list[DraftFinding]:
+    def tried(self, drafts: list[PlannedDraft], replay: Replay | NoReplay) -> list[PlannedDraft]:
         """The drafts with the repairs that their policies ask for, tried in a replay, or with the reasons against."""
-        planned, repairs = list(drafts), {}
+        drafts, repairs = list(drafts), {}
         for index, draft in enumerate(drafts):
-            cause = draft.finding.cause
-            if not draft.is_warning or draft.is_meant or cause is None or not policies.repairs(policy_of(draft)):
+            plan, cause = draft.plan, draft.finding.cause
+            if draft.is_meant or cause is None or not self._options.can_repair(draft.option):
                 continue
-            if refusal := draft.plan.refusal or self._refusal_of_host(draft):
-                planned[index] = replace(draft, outcome=f"not repaired: {refusal}")
+            if not policies.repairs(self._options.policy(draft.option, draft.parameters)):
+                if plan.sites or plan.layers:
+                    drafts[index] = replace(draft, helpful_policy=f'{draft.option}="straight_through"')
+            elif refusal := plan.refusal or self._refusal_of_host(draft):
+                drafts[index] = replace(draft, outcome=f"not repaired: {refusal}")
             else:
-                where = text.short_location(cause)
                 repairs[index] = Repair(
-                    STRAIGHT_THROUGH, list(draft.parameters), draft.plan.layers, draft.plan.sites, where
+                    STRAIGHT_THROUGH,
+                    list(draft.parameters),
+                    plan.layers,
+                    plan.sites,
+                    text.short_location(cause),
+                    is_partial=draft.option == "on_partial",
                 )
         is_tested = bool(repairs) and isinstance(replay, Replay) and not isinstance(replay.baseline(), NoReplay)
         failures = self._failures(repairs, replay) if is_tested and isinstance(replay, Replay) else {}
         for index, repair in repairs.items():
+            draft = drafts[index]
             if index in failures:
                 outcome = f"not repaired: a straight-through gradient was tried and undone, since {failures[index]}"
-                planned[index] = replace(drafts[index], outcome=outcome)
+                drafts[index] = replace(draft, outcome=outcome)
             else:
-                repair.is_partial = drafts[index].finding.symptom == "partial"
-                planned[index] = _with_repair(
-                    drafts[index], replace(repair, verified=is_tested), policy_of(drafts[index])
-                )
-        return planned
+                policy = self._options.policy(draft.option, draft.parameters)
+                drafts[index] = _with_repair(draft, replace(repair, verified=is_tested), policy)
+        return drafts
 
     def adopt(self, repair: Repair) -> None:
-        self._active.repairs.append(repair)
+        self._repairs.append(repair)
+        self.has_trials |= not repair.verified
         if repair.sites and compiler.is_compiled(self._host.model):
             self._reporter.say_once(
                 "the training step runs uncompiled while a call site is repaired; edit the source to compile it"
             )
         # In the middle of a step a change of sites would make a checkpoint recompute something else.
         if not self._host.can.manual_optimization:
-            self._active.apply(self.patcher)
+            applied(self._repairs, self.patcher)
 
-    def review(self, reading: GradientReading) -> None:
+    def count(self, gradients: Gradients) -> None:
         """Judge the repairs on trial by a real step."""
-        if not self.has_trials:
-            return
-        verdicts, inherited, self._inherited = (
-            dict(zip(reading.names, reading.verdicts, strict=True)),
-            self._inherited,
-            [],
-        )
+        verdicts = dict(zip(gradients.names, gradients.verdicts, strict=True))
+        self._inherited = [(each, n + any(map(verdicts.__contains__, each.parameters))) for each, n in self._inherited]
+        for repair in self._repairs:
+            if not repair.verified and (own := [verdicts[name] for name in repair.parameters if name in verdicts]):
+                repair.verified = LIVE in own
+                repair.failed_checks += not repair.verified
+
+    def review(self) -> list[Repair]:
+        """Undo the repairs that have failed their trial, and return them. Every rank must call it."""
         # A site may run on some ranks only, and all must come to the same decision.
-        sites = [site for repair, _ in inherited for site in repair.sites]
-        votes = self._host.ranks.highest([site in self.patcher.reached for site in sites]) if sites else []
-        reached = {site for site, vote in zip(sites, votes, strict=True) if vote}
-        for repair, checks in inherited:
-            if reached.issuperset(repair.sites):
+        own = self.patcher.reached, [checks for _, checks in self._inherited], self._repairs
+        reached, counts, repairs = zip(*self._host.ranks.gather(own), strict=True)
+        inherited, self._inherited = self._inherited, []
+        for (repair, _), checks in zip(inherited, map(max, zip(*counts, strict=True)), strict=True):
+            if set().union(*reached).issuperset(repair.sites):
                 continue
-            if checks <= self._options.patience:
-                self._inherited.append((repair, checks + any(name in verdicts for name in repair.parameters)))
+            if checks <= self._options.patience + 1:
+                self._inherited.append((repair, checks))
             else:
                 self._reporter.say_once(
                     f"the call that was repaired at {repair.where} has not run since the fit resumed. "
                     "If it was edited or removed, that repair is void; it is applied nowhere else"
                 )
-        for repair in [repair for repair in self._active.repairs if not repair.verified]:
-            own = [verdicts[name] for name in repair.parameters if name in verdicts]
-            repair.verified = LIVE in own
-            repair.failed_checks += bool(own) and not repair.verified
-            if repair.failed_checks > self._options.patience + 1:
-                self._undo(repair)
+        failed = []
+        for repair, copies in zip(list(self._repairs), zip(*repairs, strict=True), strict=True):
+            repair.verified = any(copy.verified for copy in copies)
+            if not repair.verified and max(copy.failed_checks for copy in copies) > self._options.patience + 1:
+                failed.append(repair)
+                self._repairs.remove(repair)
+                set_modes(self.patcher.locator.modules, repair.layers, "hard")
+        applied(self._repairs, self.patcher)
+        self.has_trials = bool(self._inherited) or not all(repair.verified for repair in self._repairs)
+        return failed
 
-    def own_up_to(self, error: Exception) -> None:
-        """The fit is ending with an error of the model's own, to which a gradient that it never had before may have
-        led.
-        """
-        if repairs := [repair.where for repair in self._active.repairs if repair.action != SAFE_BACKWARD]:
+    def warn_if_repair_may_have_crashed(self, error: Exception) -> None:
+        """The fit is ending with an error of the model's own, to which a new gradient may have led."""
+        if repairs := [repair.where for repair in self._repairs if repair.action != SAFE_BACKWARD]:
             self._reporter.say_once(
                 f"the fit ends with {type(error).__name__} "
                 f"while the repair at {', '.join(dict.fromkeys(repairs))} is in force. "
@@ -131,10 +134,10 @@ class Repairer:
 
     def close(self) -> None:
         """A layer that is still warming up must not stay soft when the model is trained by other means."""
-        for repair in self._active.repairs:
+        for repair in self._repairs:
             set_modes(self.patcher.locator.modules, repair.layers, STRAIGHT_THROUGH)
 
-    def _refusal_of_host(self, draft: DraftFinding) -> str | None:
+    def _refusal_of_host(self, draft: PlannedDraft) -> str | None:
         if self._host.can.fixed_graph and draft.finding.symptom == "missing":
             return "`static_graph=True` does not let DDP take a gradient that its first step lacked"
         return None
@@ -144,7 +147,7 @@ class Repairer:
         patchers: list[Patcher] = []
 
         def with_trial() -> list[Patcher]:
-            patchers.append(self._active.apply(Patcher(replay.model), *repairs.values()))
+            patchers.append(applied([*self._repairs, *repairs.values()], Patcher(replay.model)))
             return patchers[-1:]
 
         outcome, pairs = replay.attempt(with_trial), list(repairs.items())
@@ -162,16 +165,6 @@ class Repairer:
             if isinstance(baseline, NoReplay) or not outcome.gained(repair.parameters, baseline)
         }
 
-    def _undo(self, repair: Repair) -> None:
-        self._active.repairs = [other for other in self._active.repairs if other is not repair]
-        self._state.lifecycle.move(repair.parameters, Stage.REPORTED)
-        set_modes(self.patcher.locator.modules, repair.layers, "hard")
-        self._active.apply(self.patcher)
-        self._reporter.retract(
-            lambda finding: finding.action == repair.action and repair.parameters[0] in finding.parameters,
-            f"the repair at {repair.where} did not bring the gradient back, and is undone",
-        )
-
     def _still_wanted(self, repair: Repair) -> bool:
         modules = self.patcher.locator.modules
         if repair.action == SAFE_BACKWARD:
@@ -187,7 +180,7 @@ class Repairer:
         return is_wanted and not gone
 
 
-def _with_repair(draft: DraftFinding, repair: Repair, policy: str | policies.Warmup) -> DraftFinding:
+def _with_repair(draft: PlannedDraft, repair: Repair, policy: str | policies.Warmup) -> PlannedDraft:
     subject = ", ".join(f"`{name}`" for name in repair.layers) if not repair.sites else "this call"
     state = "has a straight-through gradient from now on, and the same forward value"
     if isinstance(policy, policies.Warmup) and not policies.is_over(

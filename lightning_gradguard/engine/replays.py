@@ -13,7 +13,7 @@ from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.parameters import ParameterIndex
 from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.record.intercept import Interceptor
-from lightning_gradguard.repair.active import ActiveRepairs, Repair
+from lightning_gradguard.repair.active import Repair, applied
 from lightning_gradguard.repair.patcher import Patcher
 from lightning_gradguard.replay.runner import NoReplay, Replay
 from lightning_gradguard.replay.unsharded import cast, compute_dtypes
@@ -22,14 +22,12 @@ from lightning_gradguard.replay.unsharded import cast, compute_dtypes
 _MAX_GATHERED_ELEMENTS = 500_000_000
 _FORBIDDEN = NoReplay("`replay=False` forbids the replay that would test it")
 _NOT_GATHERED = NoReplay("the sharded model cannot be gathered here for the replay that would test it")
-#: The whole value of each sharded parameter, by `id`; or why there is no replay.
-Gathered = Mapping[int, Tensor] | NoReplay
 
 
 class Replayer:
     """Makes the replays of one fit, with the repairs that are in force."""
 
-    def __init__(self, host: Host, index: ParameterIndex, repairs: ActiveRepairs, options: Options) -> None:
+    def __init__(self, host: Host, index: ParameterIndex, repairs: list[Repair], options: Options) -> None:
         self._host, self._index, self._repairs = host, index, repairs
         #: Why no step of this fit can be replayed, if that is so.
         self.refusal = None if options.replay else _FORBIDDEN
@@ -44,43 +42,52 @@ class Replayer:
         if self.untraceable:
             self.refusal = NoReplay(self.untraceable)
         self._has_compiled_module, self._graphs_before = compiler.is_compiled(host.model), compiler.compiled_graphs()
+        #: The whole value of each sharded parameter by `id`, or why there is none; None until `gather`.
+        self._gathered: Mapping[int, Tensor] | NoReplay | None = None
+        #: The last replay that was recorded for each step, by its `id`, whose outcome a proof can use.
+        self._recorded: dict[int, Replay | NoReplay] = {}
 
     @property
     def is_compiled(self) -> bool:
         """Compiled code is traced in a replay: run eagerly in a real step, it would round differently."""
         return self._has_compiled_module or compiler.compiled_graphs() != self._graphs_before
 
-    def gather(self) -> Gathered:
-        """What a replay needs from the other ranks. Every rank must call it."""
-        if self.refusal is not None:
-            return self.refusal
+    def gather(self) -> None:
+        """Fetch what replays need from the other ranks, until `release`. Every rank must call it."""
+        if self.refusal is not None or self._gathered is not None or not self._host.can.sharded:
+            return
         sharded: list[Any] = [tensor for tensor in self._index.by_name.values() if compat.is_sharded(tensor)]
+        self._gathered = _NOT_GATHERED
         if sum(tensor.numel() for tensor in sharded) > _MAX_GATHERED_ELEMENTS:
-            return _NOT_GATHERED
-        gathered: Gathered
+            return
         try:
-            dtypes = compute_dtypes(self._host.model) if sharded else {}
-            gathered = {id(each): cast(dtypes.get(id(each)), each.detach().full_tensor()) for each in sharded}
+            dtypes = compute_dtypes(self._host.model)
+            self._gathered = {id(each): cast(dtypes.get(id(each)), each.detach().full_tensor()) for each in sharded}
         except RuntimeError as error:
-            gathered = NoReplay(f"gathering the sharded model for a replay failed with {error!r}")
-        has_failed = isinstance(gathered, NoReplay)
-        if sharded and self._host.ranks.highest([has_failed])[0] and not has_failed:
-            return _NOT_GATHERED
-        return gathered
+            self._gathered = NoReplay(f"gathering the sharded model for a replay failed with {error!r}")
 
-    def alone(self) -> Gathered:
-        """As `gather`, for a rank that cannot wait for the others."""
-        return self.refusal or (_NOT_GATHERED if self._host.can.sharded else {})
+    def release(self) -> None:
+        self._gathered = None
+        self._recorded.clear()
 
-    def of(self, step: Step, gathered: Gathered, scale: float | None = None, **how: bool) -> Replay | NoReplay:
+    def of(self, step: Step, scale: float | None = None, for_use: bool = False) -> Replay | NoReplay:
         """A replay of the step, at the scaler's own loss scale unless another is given."""
+        gathered = self.refusal or self._gathered or (_NOT_GATHERED if self._host.can.sharded else {})
         if isinstance(gathered, NoReplay):
             return gathered
         assert step.rng is not None
-        rerun = self._host.rerun(step, Rerun(loss_scale(self._host) if scale is None else scale, **how))
-        return Replay(self._host.model, rerun, step.rng, self.with_repairs, gathered, for_use=how.get("for_use", False))
+        how = Rerun(loss_scale(self._host) if scale is None else scale, step.fails_in_backward, for_use)
+        return Replay(self._host.model, self._host.rerun(step, how), step.rng, self.with_repairs, gathered, for_use)
+
+    def for_record(self, step: Step, scale: float | None) -> Replay | NoReplay:
+        replay = self._recorded[id(step)] = self.of(step, scale)
+        return replay
+
+    def for_proof(self, step: Step) -> Replay | NoReplay:
+        known = self._recorded.get(id(step))
+        return known if isinstance(known, Replay) else self.for_record(step, None)
 
     def with_repairs(self, *trial: Repair) -> Sequence[Interceptor]:
         """The interceptors for a replay. Call it behind the shield, since it sets the layers' modes."""
-        patcher = self._repairs.apply(Patcher(self._host.model), *trial)
+        patcher = applied([*self._repairs, *trial], Patcher(self._host.model))
         return [patcher] if patcher.treatments else []

@@ -3,32 +3,31 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_gradguard import compat
+from lightning_gradguard.checks.base.view import Position
 from lightning_gradguard.compat import compiler
-from lightning_gradguard.engine.progress import Progress
 from lightning_gradguard.nested import map_tensors, named_tensors, tensors_in, with_new_containers
+from lightning_gradguard.record.graph import Record
 from lightning_gradguard.record.recorder import Recorder
 from lightning_gradguard.repair.skip import StepBackup
 from lightning_gradguard.replay.rng import RandomState, with_own_stream
 
 # Each kept batch stays in memory until its optimizer step.
 _MAX_WINDOW = 64
-# Copying the batch and the host's random streams is left out until one of these probes shows that the step needs it.
-_PROBE_EVERY = 128
 
 
-class Position(NamedTuple):
-    """Where a training loop stands. `step` counts optimizer steps."""
+@dataclass
+class Habits:
+    """Copying the batch and the host's random streams is left out until a probed step has shown that it is needed."""
 
-    epoch: int = 0
-    step: int = 0
-    batch_idx: int = 0
+    edits_batch: bool = False
+    draws_on_host: bool = False
 
 
 class Tee(Iterator[Any]):
@@ -59,11 +58,15 @@ class Step:
     losses: list[Tensor] = field(default_factory=list)
     #: The optimizer steps that have begun in it, each with the number of losses that its record had by then.
     optimizer_steps: list[tuple[int, Optimizer]] = field(default_factory=list)
-    #: Whether the schedule has it recorded, with no symptom.
-    is_probe: bool = False
+    wants_record: bool = False
+    #: Whether its last backward pass has failed or is about to, so that a replay stops there.
+    fails_in_backward: bool = False
     recorder: Recorder | None = None
 
-    def batch_entries(self) -> list[tuple[str, Tensor]]:
+    def record(self) -> Record | None:
+        return None if self.recorder is None else self.recorder.record()
+
+    def entries(self) -> list[tuple[str, Tensor]]:
         """Each tensor of the batch, with the expression that reaches it."""
         given = self.args[0] if self.args else None
         batches = [item[0] for item in given.taken] if isinstance(given, Tee) else [given]
@@ -75,13 +78,13 @@ class StepWindow:
 
     Args:
         model: The model.
-        progress: Keeps what the probes have seen.
+        habits: Keeps what the probes have seen.
         for_replay: Whether to keep what a replay needs.
         for_skip: Whether to keep what taking the steps back needs.
     """
 
-    def __init__(self, model: nn.Module, progress: Progress, for_replay: bool, for_skip: bool) -> None:
-        self._model, self._progress, self._for_replay = model, progress, for_replay
+    def __init__(self, model: nn.Module, habits: Habits, for_replay: bool, for_skip: bool) -> None:
+        self._model, self._habits, self._for_replay = model, habits, for_replay
         self._device = with_own_stream(next((p.device for p in model.parameters()), torch.device("cpu")))
         self._windows = 0
         self._versions: list[int] = []
@@ -98,36 +101,43 @@ class StepWindow:
     def current(self) -> Step:
         return self.steps[-1]
 
+    @property
+    def has_seen_optimizer_step(self) -> bool:
+        return bool(self._last_windows)
+
     def tee(self, batches: Iterator[Any]) -> Tee:
         return Tee(batches, _copy if self._for_replay else _same)
 
-    def begin(self, args: tuple[Any, ...], position: Position) -> Step:
+    def begin(self, args: tuple[Any, ...], position: Position, is_probe: bool) -> Step:
+        """A probed step is copied in full, to see which of the copies the later ones need."""
         if self._has_stepped:
-            self._has_stepped, self._is_complete, self._windows = False, True, self._windows + 1
+            self._has_stepped = False
+            self._is_complete = True
+            self._windows += 1
             self.steps.clear()
             if self.backup is not None:
-                self.backup.save()
+                self.backup.save(is_probe)
         elif len(self.steps) == _MAX_WINDOW:
             self._is_complete = False
-        progress, rng, attributes = self._progress, None, {}
+        rng, attributes = None, {}
         if self._for_replay:
-            self.is_probing = is_probe = progress.calls % _PROBE_EVERY == 0
+            self.is_probing = is_probe
             if is_probe:
                 self._versions = _versions(args)
             # The containers are always copied, since steps pop keys.
-            if args and (is_probe or progress.edits_batch):
+            if args and (is_probe or self._habits.edits_batch):
                 args = (map_tensors(args[0], _copy), *args[1:])
             elif args:
                 args = (with_new_containers(args[0]), *args[1:])
-            rng, attributes = RandomState(self._device, is_probe or progress.draws_on_host), vars(self._model).copy()
-        progress.calls += 1
+            rng = RandomState(self._device, is_probe or self._habits.draws_on_host)
+            attributes = vars(self._model).copy()
         self.steps.append(step := Step(args, position, rng, attributes, [], []))
         return step
 
     def end_probe(self, args: tuple[Any, ...]) -> None:
         if (rng := self.current.rng) is not None:
-            self._progress.edits_batch |= self._versions != _versions(args)
-            self._progress.draws_on_host = self._progress.draws_on_host or rng.host_has_moved()
+            self._habits.edits_batch |= self._versions != _versions(args)
+            self._habits.draws_on_host = self._habits.draws_on_host or rng.host_has_moved()
 
     def note_loss(self, loss: Tensor) -> None:
         step, value = self.steps[-1], loss.detach()
@@ -166,9 +176,9 @@ class StepWindow:
     def end_step(self) -> None:
         if self._has_stepped:
             self.steps.clear()
-        else:
-            step = self.current
-            step.recorder, step.losses = None, [loss.detach() for loss in step.losses]
+        elif self.steps:
+            self.current.recorder = None
+            self.current.losses = [loss.detach() for loss in self.current.losses]
 
 
 def _versions(args: tuple[Any, ...]) -> list[int]:

@@ -9,6 +9,8 @@ from lightning_gradguard.findings import CauseKey, Kind
 from lightning_gradguard.record.graph import Call, Edge, Positions, Record, Value, ancestors, counted
 from lightning_gradguard.record.walk import walk
 
+#: The kinds of cause that it finds.
+KINDS = ("masked_nonfinite", "singular_derivative", "invalid_operation", "nonfinite_input", "nonfinite_parameter")
 # Downstream of a maker, a mask is looked for among this many values.
 _MASK_REACH = 2000
 # An error message may read a few more numbers after the check that raised, and a check is a few calls long.

@@ -18,6 +18,8 @@ _RANK = {
     "detached": 6,
     "index_rebuild": 7,
 }
+#: The kinds of cut.
+KINDS = tuple(_RANK)
 # A cut on the target side of a loss is usually meant, so such paths rank last.
 _AS_TARGET = 16
 

@@ -122,7 +122,7 @@ class Value:
     role: Role | None = None
     name: str | None = None
     #: Whether it is an `nn.Parameter` that the step has made.
-    is_stray_parameter: bool = False
+    is_unregistered: bool = False
     #: The range of its absolute values. Kept only for a normalisation that may have a single element to work on.
     magnitudes: Range | None = None
     #: The gradient that came back to it, if any did.

@@ -242,7 +242,7 @@ class Recorder(Interceptor):
             return
         call.outputs = [self._new_value(tensor, call) for tensor in results]
         for tensor, value in zip(results, call.outputs, strict=True):
-            value.is_stray_parameter = type(tensor) is nn.Parameter and id(tensor) not in self._parameters
+            value.is_unregistered = type(tensor) is nn.Parameter and id(tensor) not in self._parameters
             if call.op.normalises and _may_be_unit(call, tensor):
                 value.magnitudes = summary(_magnitudes(call, tensor.detach()))
             if call.function:

@@ -1,14 +1,13 @@
 """The repairs that are in force, and the mode that each calls for at a point of the run."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from torch import nn
 
+from lightning_gradguard.findings import Finding
 from lightning_gradguard.nn import Discretizer
 from lightning_gradguard.repair.patcher import SAFE_BACKWARD, SOFT, STRAIGHT_THROUGH, Patcher
-from lightning_gradguard.stored import parsed
 
 
 @dataclass
@@ -32,6 +31,9 @@ class Repair:
     #: Whether `on_partial` asked for it, rather than `on_dead`.
     is_partial: bool = False
 
+    def treats(self, finding: Finding) -> bool:
+        return finding.action == self.action and not set(self.parameters).isdisjoint(finding.parameters)
+
     @property
     def treatment(self) -> str:
         if self.action == SAFE_BACKWARD:
@@ -39,33 +41,21 @@ class Repair:
         return STRAIGHT_THROUGH if self.until_epoch is None and self.until_step is None else SOFT
 
 
-class ActiveRepairs:
-    """Holds the repairs across fits, and applies them to the model of the current one."""
+def end_warmups(repairs: list[Repair], epoch: int, step: int) -> Iterator[Repair]:
+    """End the warmups that are over, for good, and yield them."""
+    for repair in repairs:
+        until_epoch, until_step = repair.until_epoch, repair.until_step
+        if (until_epoch is not None and epoch >= until_epoch) or (until_step is not None and step >= until_step):
+            repair.until_epoch = repair.until_step = None
+            yield repair
 
-    def __init__(self) -> None:
-        self.repairs: list[Repair] = []
 
-    def end_warmups(self, epoch: int, step: int) -> Iterator[Repair]:
-        """End the warmups that are over, for good, and yield them."""
-        for repair in self.repairs:
-            until_epoch, until_step = repair.until_epoch, repair.until_step
-            if (until_epoch is not None and epoch >= until_epoch) or (until_step is not None and step >= until_step):
-                repair.until_epoch = repair.until_step = None
-                yield repair
-
-    def apply(self, patcher: Patcher, *trial: Repair) -> Patcher:
-        """Set the patcher's sites and its model's layers, with the `trial` repairs on top of those in force."""
-        repairs = [*self.repairs, *trial]
-        patcher.treat((site, repair.treatment) for repair in repairs for site in repair.sites)
-        for repair in repairs:
-            set_modes(patcher.locator.modules, repair.layers, repair.treatment)
-        return patcher
-
-    def state_dict(self) -> list[dict[str, Any]]:
-        return [asdict(repair) for repair in self.repairs]
-
-    def load_state_dict(self, state: list[dict[str, Any]]) -> None:
-        self.repairs = parsed(list[Repair], state, "repairs")
+def applied(repairs: list[Repair], patcher: Patcher) -> Patcher:
+    """Set the patcher's sites and its model's layers."""
+    patcher.treat((site, repair.treatment) for repair in repairs for site in repair.sites)
+    for repair in repairs:
+        set_modes(patcher.locator.modules, repair.layers, repair.treatment)
+    return patcher
 
 
 def set_modes(modules: Mapping[str, nn.Module], names: list[str], mode: str) -> None:

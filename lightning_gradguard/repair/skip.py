@@ -13,8 +13,6 @@ from lightning_gradguard import compat
 from lightning_gradguard.replay import snapshots
 from lightning_gradguard.replay.reach import attribute_tables, is_users
 
-# Which other tensors the step edits is seen by copying them on the first steps, and then on every so many.
-_FIRST_PROBES, _PROBE_EVERY = 2, 128
 # A probe copies the smallest tensors first, up to this many bytes. Running statistics are small, and a backbone is not.
 _PROBED_BYTES = 2**26
 # Carried state is a few tensors. A longer container is a data set or a log, and is not copied on every step.
@@ -31,14 +29,15 @@ class StepBackup:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._saves = model, 0
+        self._model = model
         self._buffers, self._edited, self._probed = _Copies(), _Copies(), _Copies()
         self._known_edited: dict[int, Tensor] = {}
         self._buffer_places: list[tuple[dict[str, Any], str, Tensor]] = []
         self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._containers: list[tuple[Any, Any]] = []
 
-    def save(self) -> None:
+    def save(self, is_probe: bool) -> None:
+        """A probe copies the other tensors too, to see which of them the step edits."""
         modules = list(self._model.modules())
         tables: list[dict[str, Any]] = [table for table in map(compat.own_buffers, modules) if table]
         self._buffer_places = [
@@ -51,7 +50,7 @@ class StepBackup:
         for module in (module for module in modules if not isinstance(module, Metric)):
             self._save_attributes(vars(module), others, goes_deeper=True)
         self._known_edited.update({id(tensor): tensor for tensor in self._probed.changed()})
-        if self._saves < _FIRST_PROBES or self._saves % _PROBE_EVERY == 0:
+        if is_probe:
             frozen = [tensor for tensor in self._model.parameters() if not tensor.requires_grad]
             self._probed.save(
                 _smallest([each for each in (*others, *frozen) if _is_plain(each) and each.is_floating_point()])
@@ -59,7 +58,6 @@ class StepBackup:
         else:
             self._probed.save([])
         self._edited.save(list(self._known_edited.values()))
-        self._saves += 1
 
     def buffers_before(self) -> dict[int, Tensor]:
         """The copy of each buffer, by the `id` of the tensor that is in its place now."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradguard import compat
+from lightning_gradguard.record.graph import Record
 from lightning_gradguard.record.intercept import Interceptor, run_under
 from lightning_gradguard.record.recorder import Recorder
 from lightning_gradguard.replay.rng import RandomState
@@ -158,8 +159,13 @@ class Replay:
         """Run it with one more interceptor."""
         return self.attempt(lambda: [*self.standing(), make(self.model)])
 
-    def recorded(self, nonfinite: bool = False, is_first_run: bool = False) -> tuple[Recorder, Outcome] | NoReplay:
-        """Record it. A step that has not run yet is not stopped for what it changes, and its errors are passed on."""
+    def recorded(
+        self, nonfinite: bool = False, may_raise: bool = False, is_first_run: bool = False
+    ) -> tuple[Record, Outcome | None] | NoReplay:
+        """Record it. With `may_raise`, a step that raises is recorded as far as it gets, and has no outcome.
+
+        A step that has not run yet is not stopped for what it changes, and its errors are passed on.
+        """
         recorders: list[Recorder] = []
 
         def start() -> list[Interceptor]:
@@ -168,18 +174,9 @@ class Replay:
 
         outcome = self._run(start, strict=False) if is_first_run else self.attempt(start)
         self._baseline = self._baseline or outcome
-        return outcome if isinstance(outcome, NoReplay) else (recorders[-1], outcome)
-
-    def recorded_up_to_error(self) -> Recorder | NoReplay:
-        """Record a step that may raise, as far as it gets."""
-        recorders: list[Recorder] = []
-
-        def start() -> list[Interceptor]:
-            recorders.append(Recorder(self.model, nonfinite=True))
-            return [recorders[-1], *self.standing()]
-
-        outcome = self.attempt(start)
-        return outcome if isinstance(outcome, NoReplay) and (outcome.is_refusal or not recorders) else recorders[-1]
+        if not isinstance(outcome, NoReplay):
+            return recorders[-1].record(), outcome
+        return (recorders[-1].record(), None) if may_raise and recorders and not outcome.is_refusal else outcome
 
     def _run(self, change: Change, strict: bool) -> Outcome:
         shield = Shield(self.model, self.gathered_parameters, strict, self.for_use, self.keep_gradients)

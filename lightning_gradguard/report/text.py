@@ -7,81 +7,62 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from pathlib import Path
 
-from lightning_gradguard.explain.fault import Hidden
 from lightning_gradguard.findings import Cause, Finding
+from lightning_gradguard.record.places import is_installed
+from lightning_gradguard.report.drafts import PlannedDraft
+from lightning_gradguard.report.patches import changed_lines
 
 # A message stays a few short lines: it lists this many modules and notes, and this much of a source line.
 _SHOWN = 4
 _NOTES_SHOWN = 10
-_TERMS_SHOWN = 2
 _PATCH_LINES_SHOWN = 12
 _SOURCE_WIDTH = 160
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
-_SYMPTOMS = {"zero": "all-zero gradients", "missing": "no gradient", "nonfinite": "NaN or inf gradients"}
 
 
-_STATES = {
-    "stalled": ("does not train", "do not train"),
-    "divergence": ("is diverging", "are diverging"),
-    "nonfinite_loss": ("has a loss that is NaN or inf", "have a loss that is NaN or inf"),
-}
-MARK_HINT = "     if this is intended, end the line with `# gradguard: ignore`"
+def worded(draft: PlannedDraft, everyone: Sequence[str], position: str = "", command: str | None = None) -> Finding:
+    """The finding with its message. `everyone` is all of the model's parameters, and `command` applies its patch."""
+    finding, who = draft.finding, subject(draft.parameters, everyone)
+    if not draft.is_warning:
+        return replace(finding, message=printable(f"{who}: {finding.proof}"))
+    is_repaired, cause = draft.repair is not None, finding.cause
+    # For a repaired run, the patch says how to make it permanent.
+    has_fix = finding.fix is not None and not (is_repaired and finding.patch)
+    finding = replace(finding, fix=_fix_for_reader(draft) if has_fix else None)
+
+    lines = [f"GradGuard: {who} {draft.headline[len(draft.parameters) > 1]}" + (f" ({position})" if position else "")]
+    if cause is not None:
+        lines += [*_location(cause), f"cause: {cause.kind}. {cause.evidence}"]
+    proof = finding.proof and f"{finding.certainty}: {finding.proof}"
+    lines += filter(None, [draft.detail, proof, draft.outcome, None if is_repaired else draft.consequence])
+    if finding.fix is not None:
+        lines.append(f"{'to make it permanent' if is_repaired else 'fix'}: {finding.fix}")
+    if draft.exempt_by == "comment" and not is_repaired:
+        lines.append("     if this is intended, end the line with `# gradguard: ignore`")
+    elif draft.exempt_by == "ignore" and not is_repaired:
+        lines.append(_ignore_hint(finding.parameters, everyone))
+    if finding.patch is not None:
+        lines += _patch_lines(changed_lines(finding.patch), command, is_repaired)
+    return replace(finding, message=printable("\n  ".join(lines)))
 
 
-class Headline(NamedTuple):
-    """What the message says of its parameters, and a line on that to follow the cause."""
-
-    state: str
-    detail: str | None = None
-
-
-def headline(finding: Finding, lasted: int) -> Headline:
-    """`lasted` is a number of steps, or 0."""
-    is_one = len(finding.parameters) == 1
-    if finding.symptom in _STATES:
-        return Headline(_STATES[finding.symptom][not is_one])
-    has, symptom = "has" if len(finding.parameters) == 1 else "have", _SYMPTOMS[finding.symptom]
-    return Headline(f"{has} had {symptom} for {lasted} steps" if lasted > 1 else f"{has} {symptom}")
-
-
-def hidden_headline(finding: Finding, hidden: Hidden) -> Headline:
-    gets, they = ("gets", "it learns") if len(finding.parameters) == 1 else ("get", "they learn")
-    if hidden.is_noise:
-        return Headline(f"{gets} only rounding noise for a gradient")
-    teachers = [_listed(hidden.other_terms)] if hidden.other_terms else []
-    teachers += ["the scale of the quantizer"] if hidden.has_scale else []
-    term = f"the term {_listed(hidden.cut_terms)}" if hidden.cut_terms else "a term of the loss"
-    gradient = "a gradient only through a scale" if hidden.has_scale else "no gradient"
-    return Headline(
-        f"{gets} {gradient} from {term}", f"instead: {they} from {' and '.join(teachers) or 'the other terms'} alone"
-    )
-
-
-def _listed(sources: Sequence[str]) -> str:
-    more = f" and {len(sources) - _TERMS_SHOWN} more" if len(sources) > _TERMS_SHOWN else ""
-    return ", ".join(f"`{source}`" for source in sources[:_TERMS_SHOWN]) + more
-
-
-def warning(
-    finding: Finding, headline: Headline, proof: str, advice: Sequence[str], everyone: Sequence[str], position: str
-) -> str:
-    """The message of a warning. `everyone` is all of the model's parameters."""
-    lines = [
-        f"GradGuard: {subject(finding.parameters, everyone)} {headline.state}" + (f" ({position})" if position else "")
-    ]
-    if finding.cause is None:
-        lines.append(f"unexplained: {proof}")
-    else:
-        lines += [*_location(finding.cause), f"cause: {finding.cause.kind}. {finding.cause.evidence}"]
-        lines += [headline.detail] if headline.detail else []
-        lines.append(f"{finding.certainty}: {proof}")
-    return printable("\n  ".join([*lines, *advice]))
-
-
-def note(finding: Finding, reason: str, everyone: Sequence[str]) -> str:
-    return printable(f"{subject(finding.parameters, everyone)}: {reason}")
+def _fix_for_reader(draft: PlannedDraft) -> str:
+    """The fix as its reader can follow it: with a policy that helps, and from outside an installed package."""
+    change, cause = draft.finding.fix, draft.finding.cause
+    policy = draft.helpful_policy if draft.finding.action is None else None
+    ways = [f"pass GradGuard({policy})"] if policy else []
+    if cause is None or cause.file is None or not is_installed(cause.file):
+        return ", or ".join([str(change), *ways])
+    parts = Path(cause.file).parts
+    package = Path(parts[max(index for index, part in enumerate(parts) if part.endswith("-packages")) + 1]).stem
+    start = f"this line is in the installed package `{package}`, so "
+    if cause.kind == "nonfinite_input":
+        return start + " or ".join([*ways, str(change)])
+    ways.append(f"change the options or the data that you give {f'`{cause.module}`' if cause.module else 'the model'}")
+    return f"{start}{' or '.join(ways)}; in its own source the cure is to {change}"
 
 
 def coverage(
@@ -114,7 +95,7 @@ def summary(notes: Iterable[tuple[float, str]]) -> str:
     )
 
 
-def ignore_hint(names: Sequence[str], everyone: Sequence[str]) -> str:
+def _ignore_hint(names: Sequence[str], everyone: Sequence[str]) -> str:
     """The globs match exactly `names`, and can be pasted as they are."""
     known = {*names, *everyone}
     patterns = [glob.escape(owner) + ("" if owner in known else ".*") for owner in _owners(names, everyone)]
@@ -124,7 +105,7 @@ def ignore_hint(names: Sequence[str], everyone: Sequence[str]) -> str:
     return f"     if this is intended, pass ignore={json.dumps(patterns, ensure_ascii=False)}"
 
 
-def patch_lines(changes: Sequence[str], command: str | None, is_repaired: bool) -> list[str]:
+def _patch_lines(changes: Sequence[str], command: str | None, is_repaired: bool) -> list[str]:
     how = f"`{command}` makes this change" if command else "`finding.patch` holds this change, for `git apply`"
     shown = [f"    {line[:_SOURCE_WIDTH]}" for line in changes[:_PATCH_LINES_SHOWN]]
     more = [f"    and {len(changes) - len(shown)} more lines"] if len(changes) > len(shown) else []
@@ -173,8 +154,8 @@ def _location(cause: Cause) -> list[str]:
 
 
 def subject(names: Sequence[str], everyone: Sequence[str]) -> str:
-    if len(names) == 1:
-        return f"`{names[0]}`"
+    if len(names) < 2:
+        return f"`{names[0]}`" if names else "the model"
     owners = _owners(names, everyone)
     listed = ", ".join(f"`{owner}`" for owner in owners[:_SHOWN])
     more = f" and {len(owners) - _SHOWN} more" if len(owners) > _SHOWN else ""

@@ -5,12 +5,11 @@ from functools import partial
 import torch
 from torch import nn
 
-from lightning_gradguard.detect.lifecycle import Lifecycle
+from lightning_gradguard.checks.base.view import Position
 from lightning_gradguard.engine.engine import Engine
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.state import GuardState
-from lightning_gradguard.engine.steps import Position
 
 
 class Loop(Host):
@@ -42,7 +41,7 @@ class Loop(Host):
 
 
 def test_a_plain_loop_gets_its_gradient_repaired_and_its_bad_step_skipped():
-    loop, state, batches = Loop(), GuardState(Lifecycle(3)), torch.randn(8, 16, 4)
+    loop, state, batches = Loop(), GuardState(), torch.randn(8, 16, 4)
     batches[5, 0, 0] = torch.nan
     loop.fit(Engine(loop, Options(on_dead="straight_through", on_nonfinite="skip"), state), batches)
     assert [(finding.step, finding.certainty, finding.action) for finding in state.log.findings] == [

@@ -12,7 +12,6 @@ from processes import STORED, python
 from training import Each, Net, assert_same, data, defined, fit, leaky_root, rounded, thresholded
 
 from lightning_gradguard import DiscretizationWarmup, GradGuard, Warmup
-from lightning_gradguard.findings import to_plain
 from lightning_gradguard.nn import Threshold
 
 SAVING = {"enable_checkpointing": True}
@@ -91,30 +90,35 @@ def test_the_checkpoint_loads_without_this_package(tmp_path):
     fit(Net(rounded), GradGuard(on_dead=Warmup(until_epoch=3)), saver(tmp_path), **SAVING)
     code = "import sys, torch; sys.modules['lightning_gradguard'] = None\n"
     code += "print(torch.load('epoch=0.ckpt', weights_only=True)['callbacks']['GradGuard']['version'])"
-    assert python("-c", code)[0] == "2\n"
+    assert python("-c", code)[0] == "3\n"
+
+
+def loaded(name, **options):
+    """The stored copies are what users hold: never regenerate one, add a migration instead."""
+    stored, guard = json.loads((STORED / name).read_text()), GradGuard(**options)
+    guard.load_state_dict(stored)
+    return stored, json.loads(json.dumps(guard.state_dict()))
 
 
 def test_state_of_version_1_opens_whole():
-    """The stored copy is what users hold: never regenerate it, add a migration instead."""
-    stored = json.loads((STORED / "guard_state_v1.json").read_text())
-    guard = GradGuard(on_dead=Warmup(until_epoch=3))
-    guard.load_state_dict(stored)
-    state = guard.state_dict()
-    assert [to_plain(finding) for finding in guard.findings] == [each | {"patch": None} for each in stored["findings"]]
-    assert [entry["holder"] for entry in state["findings"]] == [None, None, "`batch[0]`"]
+    stored, state = loaded("guard_state_v1.json", on_dead=Warmup(until_epoch=3))
+    added = [{"holder": holder, "patch": None, "proof": None, "fix": None} for holder in (None, None, "`batch[0]`")]
+    assert state["findings"] == [each | more for each, more in zip(stored["findings"], added, strict=True)]
     assert state["repairs"] == [repair | {"failed_checks": 0, "is_partial": False} for repair in stored["repairs"]]
-    for key in ("copies", "checks", "skipped_steps", "poisoned"):
-        assert state[key] == stored[key]
-    lives = state["parameters"]["lives"]
+    assert [state[key] for key in ("copies", "checked_steps", "skipped_steps")] == [
+        stored[key] for key in ("copies", "checks", "skipped_steps")
+    ]
+    dead = state["checks"]["dead"]
+    streaks = dead["by_name"]
     assert stored["streaks"] | {"suspects": stored["suspects"]} == {
         "streaks": {
-            name: [each["verdict"], each["streak"], each["due"]] for name, each in lives.items() if each["streak"]
+            name: [each["verdict"], each["length"], each["due"]] for name, each in streaks.items() if each["length"]
         },
-        "longest_gap": {name: each["longest_gap"] for name, each in lives.items() if each["longest_gap"]},
-        "never_live": sorted(name for name in lives if not lives[name]["was_live"]),
-        "seen": sorted(lives),
-        "clock": state["parameters"]["clock"],
-        "suspects": [name for name in lives if lives[name]["stage"] == "suspect"],
+        "longest_gap": {name: each["longest_gap"] for name, each in streaks.items() if each["longest_gap"]},
+        "never_live": sorted(set(streaks) - set(state["were_live"])),
+        "seen": sorted(streaks),
+        "clock": [state["clock"]["step"], dead["investigations"], dead["paused_until"]],
+        "suspects": [name for name in streaks if streaks[name]["stage"] == "suspect"],
     }
 
 
@@ -127,10 +131,23 @@ def test_a_site_stored_with_version_1_is_still_found():
 
 
 def test_state_of_version_2_opens_whole():
-    stored = json.loads((STORED / "guard_state_v2.json").read_text())
-    guard = GradGuard(on_dead=Warmup(until_step=20), on_nonfinite="skip")
-    guard.load_state_dict(stored)
-    assert json.loads(json.dumps(guard.state_dict())) == stored
+    stored, state = loaded("guard_state_v2.json", on_dead=Warmup(until_step=20), on_nonfinite="skip")
+    assert state["findings"] == [each | {"proof": None, "fix": None} for each in stored["findings"]]
+    for key in ("repairs", "edits", "copies", "trained_elsewhere", "skipped_steps"):
+        assert state[key] == stored[key]
+    assert (state["checked_steps"], state["clock"]["step"], state["clock"]["next_record"]) == (8, 8, 16)
+    checks, lives = state["checks"], stored["parameters"]["lives"]
+    assert checks["divergence"]["growths"] == stored["growths"]
+    assert checks["hidden_cuts"]["examined_steps"] == stored["progress"]["probes"]
+    assert state["were_live"] == sorted(name for name in lives if lives[name]["was_live"])
+    assert {
+        name: (each["length"], each["due"], each["fingerprint"]) for name, each in checks["dead"]["by_name"].items()
+    } == {name: (each["streak"], each["due"], each["fingerprint"]) for name, each in lives.items()}
+
+
+def test_state_of_version_3_opens_whole():
+    stored, state = loaded("guard_state_v3.json", on_dead=Warmup(until_step=20), on_nonfinite="skip")
+    assert state == stored
 
 
 @pytest.mark.parametrize("callback", [GradGuard(), DiscretizationWarmup(until_step=1)])
@@ -156,7 +173,7 @@ def test_a_resume_is_exact_with_any_options(middle, options, faults, epoch, tmp_
     fit(resumed, second, loader=loader, steps=-1, max_epochs=4, ckpt_path=tmp_path / f"epoch={epoch}.ckpt")
     assert_same(resumed, whole)
     assert second.findings == first.findings != ()
-    assert second.state_dict()["progress"] == first.state_dict()["progress"]
+    assert second.state_dict()["clock"] == first.state_dict()["clock"]
 
 
 @pytest.mark.parametrize("edited_in_step", [None, 1])
@@ -183,10 +200,10 @@ def test_source_that_is_edited_while_the_job_runs_is_quoted_as_it_runs_and_resum
     [
         (lambda state: state.pop("version"), "its version is None"),
         (lambda state: state.pop("repairs"), "it lacks 'repairs'"),
-        (lambda state: state.update(checks="many"), "`checks` holds 'many'"),
+        (lambda state: state.update(checked_steps="many"), "`checked_steps` holds 'many'"),
         (lambda state: state["repairs"][0].update(sites=None), r"`repairs\[0\]\['sites'\]` holds None"),
         (lambda state: state["findings"][0]["cause"].pop("kind"), "has other entries than it should"),
-        (lambda state: state["parameters"]["clock"].pop(), "not enough values"),
+        (lambda state: state["checks"]["dead"].update(paused_until="soon"), "holds 'soon'"),
     ],
 )
 def test_damaged_state_says_so_and_leaves_the_guard_as_it_was(damage, named):

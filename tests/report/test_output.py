@@ -38,7 +38,7 @@ def test_a_findings_file_of_version_1_opens_whole():
     """The stored copy is what users hold: never regenerate it, add a migration instead."""
     for entry in entries((STORED / "gradguard_v1.jsonl").read_text()):
         assert entry.pop("format_version") == 1
-        assert to_plain(from_plain(entry)) == entry | {"patch": None}
+        assert to_plain(from_plain(entry)) == entry | {"patch": None, "proof": None, "fix": None}
 
 
 def test_a_remote_log_folder_gets_the_file_and_the_picture():

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Sampler
 from training import Net, data, fit, healthy, is_coverage, leaky_root, rounded, safe_root, thresholded
 
 from lightning_gradguard import GradGuard, GradientError, GradientMonitor, Warmup
-from lightning_gradguard.engine.symptoms import nonfinite
+from lightning_gradguard.explain import nonfinite
 from lightning_gradguard.metrics import GradientHealth
 
 

@@ -1,0 +1,129 @@
+"""What a check yields. The pipeline does the rest: it proves, merges, applies the policy and publishes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from lightning_gradguard.checks.base.view import Batch
+from lightning_gradguard.compat import interpreter
+from lightning_gradguard.explain import advice
+from lightning_gradguard.explain.fault import Fault
+from lightning_gradguard.findings import Finding, Symptom
+from lightning_gradguard.record.graph import Record
+from lightning_gradguard.replay.proofs import Proof
+from lightning_gradguard.replay.runner import NoReplay, Replay
+
+_Draft = TypeVar("_Draft", bound="Draft")
+#: One of the functions in `replay/proofs.py`. It leaves out a fault that it refutes.
+Experiment = Callable[[Sequence[Fault], Replay | NoReplay], dict[Fault, Proof]]
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """Where a cause lies in a record, for its proof, its repair and its patch."""
+
+    fault: Fault
+    record: Record
+    batch: Batch
+    experiment: Experiment | None = None
+    #: What to report instead if the experiment refutes it.
+    if_refuted: "Draft | None" = None
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A finding before it is published. The pipeline gives it its position, its action, its patch and its message."""
+
+    finding: Finding
+    #: What a warning says of one parameter, and of several. Without any, the first is said of the model.
+    headline: tuple[str, str] = ("", "")
+    #: A line to follow the cause.
+    detail: str | None = None
+    #: A line on what will happen unless it is repaired.
+    consequence: str | None = None
+    #: A policy that would have helped, as an argument of the guard.
+    helpful_policy: str | None = None
+    #: How the message tells its reader to say that this is intended.
+    exempt_by: Literal["ignore", "comment"] | None = None
+    #: What tells it from other causes of its kind on the same line, such as the tensor that held a NaN.
+    holder: str | None = None
+    #: The guilty batch, if the fault is that of one, and the host's step, if that is no longer the present one.
+    batch_idx: int | None = None
+    step: int | None = None
+    traced: Traced | None = None
+    #: Whether the user has marked its line, so that it is neither reported nor repaired.
+    is_meant: bool = False
+    #: The symptoms of the same step that merely follow from it. Their drafts give way to this one.
+    explains: tuple[Symptom, ...] = ()
+    #: Whether nothing in the run can have led to it, as to a NaN in the data. It then never gives way.
+    is_from_outside: bool = False
+
+    @classmethod
+    def of(cls, symptom: Symptom, names: Iterable[str], traced: Traced, **fields: Any) -> "Draft":
+        """The warning for a fault in a record."""
+        fault = traced.fault
+        finding = Finding(
+            symptom, "warning", tuple(names), cause=fault.cause, certainty="suspected", fix=advice.for_fault(fault)
+        )
+        return cls(finding, holder=fault.holder, traced=traced, is_meant=fault.is_meant, **fields)
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return self.finding.parameters
+
+    @property
+    def is_warning(self) -> bool:
+        return self.finding.severity == "warning"
+
+    def amended(self: _Draft, **fields: Any) -> _Draft:
+        """A copy whose finding has these fields."""
+        return replace(self, finding=replace(self.finding, **fields))
+
+
+class Recovered(NamedTuple):
+    """A reported fault is gone, so that it is news if it returns."""
+
+    symptom: Symptom
+    #: None for all that have the symptom.
+    parameters: tuple[str, ...] | None = None
+    #: What to tell the user, with `{}` for the parameters.
+    message: str | None = None
+
+
+class Notice(NamedTuple):
+    """A line for the log that is no finding, with `{}` for the parameters. It is said once in a fit."""
+
+    message: str
+    parameters: tuple[str, ...] = ()
+
+
+class Unchecked(NamedTuple):
+    """For the closing summary: why something could not be checked. By default that is the check's whole subject."""
+
+    why: str
+    what: str | None = None
+
+
+class TrainedElsewhere(NamedTuple):
+    """Something other than the host's optimizers moves these weights, so they are neither idle nor checked."""
+
+    parameters: tuple[str, ...]
+
+
+class NonFiniteStep(NamedTuple):
+    """These gradients hold NaN or inf that no loss scaler deals with, so `on_nonfinite` decides about the step."""
+
+    parameters: tuple[str, ...]
+    #: The loss scale at which the step shows its fault.
+    loss_scale: float
+
+
+Result = Draft | Recovered | Notice | Unchecked | TrainedElsewhere | NonFiniteStep
+Results = Iterable[Result]
+
+
+def tracing_failed(error: Exception) -> str:
+    """The reason to give for an error in the guard's own work. That of a signal handler is raised again."""
+    if interpreter.is_from_signal_handler(error):
+        raise error
+    return f"tracing failed with {error!r}"

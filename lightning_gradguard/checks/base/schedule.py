@@ -1,0 +1,43 @@
+"""When the guard looks at a step that has no symptom, and how it backs off from one that does not go away.
+
+A step is an optimizer step, as `View.step` counts them.
+"""
+
+from enum import Flag, auto
+
+# Early and then with back-off, since terms start late. Some are odd and some are multiples of 16, to meet what runs on
+# every second or every sixteenth step.
+_RECORDED, _THEN_EVERY = (1, 2, 5, 16, 33, 64, 255, 1024, 4095), 4097
+#: The set-up is first looked at when this many steps are over.
+FIRST_LOOK = 2
+# From each of these steps on, there is a look this often.
+_LOOK_EVERY = {0: 8, 64: 24, 256: 48}
+_DOUBLING_UNTIL = 64
+
+
+class Need(Flag):
+    """What is wanted of a real step."""
+
+    NOTHING = 0
+    #: A reading of its gradients even if they are healthy, and a call of `Check.on_look`.
+    LOOK = auto()
+    RECORD = auto()
+    #: The positions of NaN and inf in the record, which cost host transfers.
+    NONFINITE = auto()
+    #: A record even of compiled code, which then rounds differently. Only a fault that no replay can trace is worth it.
+    EVEN_IF_COMPILED = auto()
+
+
+def next_record(after: int) -> int:
+    return next((step for step in _RECORDED if step > after), after + _THEN_EVERY)
+
+
+def next_look(after: int) -> int:
+    over = after + 1
+    every = _LOOK_EVERY[max(start for start in _LOOK_EVERY if start <= over)]
+    return after + every - (over - FIRST_LOOK) % every
+
+
+def backed_off(count: int) -> int:
+    """When to look again at something that has lasted this many steps, or come this many times."""
+    return count * (2 if count < _DOUBLING_UNTIL else 4)

@@ -1,0 +1,156 @@
+"""All that a check may know of a run. Nothing here changes the run, the log or another rank."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_gradguard.explain.dead import Circumstances
+from lightning_gradguard.findings import CauseKey, Finding, Symptom
+from lightning_gradguard.record.graph import Record
+from lightning_gradguard.replay.runner import NoReplay
+
+
+class Position(NamedTuple):
+    """Where a training loop stands, by its own count."""
+
+    epoch: int = 0
+    step: int = 0
+    batch_idx: int = 0
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How a host's users say things. The defaults are those of a plain loop."""
+
+    optimizers: str = "the loop's optimizers"
+    where_optimizers_are_made: str = "when it is made"
+    clipping: str = "clip the gradients"
+    mixed_precision: str = "keep the weights in float32 and use `torch.autocast`"
+    untoggle: str = "let them require grad again"
+    step_schedule: str = "step the scheduler after each optimizer step"
+    backward: str = "`backward`"
+
+
+class Scheduler(NamedTuple):
+    """The scheduler of an optimizer, and how often the host steps it: `"step"`, `"epoch"`, or None if the user does."""
+
+    name: str
+    interval: str | None
+
+
+class Gradients(NamedTuple):
+    """The verdicts on one optimizer's gradients. Those on sharded ones are agreed between the ranks."""
+
+    optimizer: Optimizer
+    #: The optimizer's key in saved state.
+    key: str
+    names: tuple[str, ...]
+    parameters: tuple[Tensor, ...]
+    verdicts: Sequence[int]
+    #: This rank's own, like the loss, which is the mean since the last optimizer step.
+    norms: Sequence[float]
+    loss: float | None
+    all_live: bool
+    #: The steps that it stands for: several under `every_n_steps`, and none when LBFGS comes again in one step.
+    steps: int = 1
+
+    def with_verdict(self, *wanted: int) -> dict[str, int]:
+        """The parameters that are being trained and have one of these verdicts."""
+        found = [index for index, verdict in enumerate(self.verdicts) if verdict in wanted]
+        return {self.names[i]: self.verdicts[i] for i in found if self.parameters[i].requires_grad}
+
+    def trained(self) -> list[str]:
+        return [name for name, tensor in zip(self.names, self.parameters, strict=True) if tensor.requires_grad]
+
+
+class Batch(Protocol):
+    """One call of the user's step."""
+
+    position: Position
+    losses: list[Tensor]
+    #: The optimizer steps that have begun in it, each with the number of losses that its record had by then.
+    optimizer_steps: list[tuple[int, Optimizer]]
+    #: Whether a record was wanted. Compiled code has none all the same.
+    wants_record: bool
+
+    def entries(self) -> list[tuple[str, Tensor]]:
+        """Each tensor of the batch, with the expression that reaches it."""
+
+    def record(self) -> Record | None:
+        """The record of the real step so far."""
+
+
+class Replayed(NamedTuple):
+    """The record of a second run of a batch, and the verdict on each gradient. One that raised has no verdicts."""
+
+    record: Record
+    verdicts: Mapping[str, int]
+
+    def with_verdict(self, wanted: int, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self.verdicts.get(name) == wanted]
+
+
+class OptimizerView(NamedTuple):
+    """One of the host's optimizers."""
+
+    optimizer: Optimizer
+    key: str
+    parameters: Mapping[str, Tensor]
+    #: The steps that it has begun, in this run and in this fit.
+    steps: int
+    steps_in_fit: int
+    scheduler: Scheduler | None
+
+
+@dataclass(frozen=True)
+class View:
+    """The plain fields hold for a whole fit. The functions answer for the present moment."""
+
+    model: nn.Module
+    terms: Terms
+    patience: int
+    is_manual: bool
+    #: Whether the loop clips the gradients, or has no option for that.
+    clips_gradients: bool
+    #: Whether a `GradScaler` scales the loss, and whether the strategy does so without one.
+    has_scaler: bool
+    hides_loss_scale: bool
+    #: The library that keeps flattened parameters of its own, if one does.
+    flat_parameters: str | None
+    may_record: bool
+    may_replay: bool
+    #: Whether no step with NaN or inf in its gradients goes unseen.
+    sees_every_nonfinite_step: bool
+
+    #: The clock: the optimizer steps of this run that are over. Several in one batch count as one.
+    step: Callable[[], int]
+    position: Callable[[], Position]
+    #: The batches since the last step of any optimizer, and the present one, which is the last of them.
+    batches: Callable[[], Sequence[Batch]]
+    batch: Callable[[], Batch]
+    parameters: Callable[[], Mapping[str, Tensor]]
+    requiring_grad: Callable[[], dict[str, Tensor]]
+    #: The parameters that are frozen, or that the host's optimizers leave out.
+    untrained: Callable[[], set[str]]
+    was_live: Callable[[str], bool]
+    #: Whether the loop itself has set a parameter's `requires_grad`, for the turn of one optimizer.
+    is_toggled: Callable[[Tensor], bool]
+    #: The names that `ignore` does not match. Given an option too, only those for which its policy is not `"off"`.
+    reportable: Callable[..., list[str]]
+    #: What a record cannot show about the parameters, given those that are taken to have no gradient.
+    circumstances: Callable[[Iterable[str]], Circumstances]
+    optimizers: Callable[[], Sequence[OptimizerView]]
+    #: Reading it may cost a host transfer.
+    loss_scale: Callable[[], float]
+    #: The warnings so far, with those of earlier fits.
+    warnings: Callable[[], Sequence[Finding]]
+    #: Whether this fit has had a warning for a cause, or a repair of it is in force.
+    is_reported: Callable[[CauseKey, Symptom], bool]
+    #: Why a step that is due for a record gets none, if that is so.
+    why_unrecorded: Callable[[], str | None]
+    #: Records a second run of a batch, which leaves no trace. It is slow, so only a symptom is worth one. It takes
+    #: a `loss_scale`, `heals_buffers` to replace NaN in the buffers first, and the options of `Replay.recorded`.
+    replayed: Callable[..., Replayed | NoReplay]

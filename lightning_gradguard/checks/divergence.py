@@ -1,0 +1,200 @@
+"""A loss and a gradient that grow without end because the updates overshoot, as told from spikes, jumps and noise."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS
+
+from lightning_gradguard.checks.base import Check, Crash
+from lightning_gradguard.checks.base.results import Draft, Recovered, Results, Unchecked
+from lightning_gradguard.checks.base.view import Gradients, View
+from lightning_gradguard.explain import optimizers
+from lightning_gradguard.findings import Cause, Finding
+from lightning_gradguard.verdicts import NONFINITE
+from lightning_gradguard.weights import distance, is_measurable, sample
+
+# The level at which a run began is the highest of its first steps, unless those are growing already.
+_FIRST_STEPS = 5
+# A loss is high at this many times that level, and may be diverging at the next factor. Noisy batches reach neither.
+_HIGH, _DIVERGED = 10.0, 100.0
+# A spike is over sooner than this. A loss that jumps to a new level, as with new data, does not
+# then grow by this factor.
+_SUSTAINED_STEPS, _STILL_GROWING = 3, 10.0
+# After each further factor of ten, the weights are watched for this many steps.
+_WATCHED_STEPS = 8
+# An update that overshoots moves the weights by a good part of their size. A loss that is made to rise does not.
+_OVERSHOOT = 0.2
+# The most parameters that are sampled to see that.
+_SAMPLED_PARAMETERS = 64
+
+
+@dataclass
+class Growth:
+    """The course of one optimizer's loss. Losses may be negative, so growth is counted in multiples of `scale`."""
+
+    steps: int = 0
+    start_loss: float = 0.0
+    scale: float = 0.0
+    start_norm: float = 0.0
+    #: The loss above which a step is worth more than a comparison, and the last step at the starting level.
+    high: float = float("-inf")
+    began: int = 0
+    #: The steps in a row with a high loss, the first of those losses, the last two, and the last gradient norm.
+    streak: int = 0
+    first: float = 0.0
+    previous: float = 0.0
+    last: float = 0.0
+    norm: float = 0.0
+    next_level: float = _DIVERGED
+    watched: int = 0
+
+    def add(self, step: int, loss: float, norm: float) -> None:
+        """Count a finite step."""
+        self.steps += 1
+        if not self.scale or (self.steps <= _FIRST_STEPS and loss <= self.high):
+            self.start_loss = loss if self.steps == 1 else max(self.start_loss, loss)
+            self.scale, self.start_norm = max(self.scale, abs(loss)), max(self.start_norm, norm)
+            self.high = self.start_loss + (_HIGH - 1) * self.scale
+        if loss <= self.high:
+            self.began, self.streak, self.watched, self.next_level = step, 0, 0, _DIVERGED
+            return
+        self.first = self.first if self.streak else loss
+        self.streak, self.previous, self.last, self.norm = self.streak + 1, self.last, loss, norm
+        self.watched = max(self.watched - 1, 0)
+        if self.factor >= self.next_level:
+            self.next_level, self.watched = 10 * self.factor, _WATCHED_STEPS
+
+    @property
+    def skip_below(self) -> float:
+        """The highest loss with which a step would change nothing but `began`."""
+        return self.high if not self.streak and self.steps >= _FIRST_STEPS and self.scale > 0 else float("-inf")
+
+    @property
+    def factor(self) -> float:
+        return 1 + (self.last - self.start_loss) / self.scale
+
+    @property
+    def is_sustained(self) -> bool:
+        has_grown = self.last - self.start_loss >= _STILL_GROWING * (self.first - self.start_loss)
+        return self.streak >= _SUSTAINED_STEPS and has_grown and self.last > self.previous and self._is_far
+
+    @property
+    def led_to_overflow(self) -> bool:
+        """Whether an overflow in the next step continues it. One high step is enough only as the run begins."""
+        return self._is_far and (self.streak > 1 or (self.streak == 1 and self.steps <= _FIRST_STEPS))
+
+    @property
+    def _is_far(self) -> bool:
+        return self.streak > 0 and self.factor >= _DIVERGED and self.norm >= _HIGH * self.start_norm
+
+
+@dataclass
+class State:
+    """The course of each optimizer's loss."""
+
+    growths: dict[str, Growth] = field(default_factory=dict)
+
+
+class Divergence(Check[State]):
+    """Follows the loss on every step. It looks at the weights only while that is far above where it began."""
+
+    name = "divergence"
+    subject = "divergence"
+    symptoms = {"divergence": "on_divergence", "nonfinite": "on_divergence"}
+    kinds = ("divergence",)
+    state_type = State
+    sees_nonfinite = True
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        #: For each optimizer: its last finite gradients, and a sample of its weights from before their update.
+        self._gradients: dict[str, Gradients] = {}
+        self._samples: dict[str, Tensor | None] = {}
+        self._reported: set[str] = set()
+        self._sees_loss = True
+
+    def start(self, view: View) -> Results:
+        if not view.step():
+            self.state.growths.clear()
+        self._sees_loss = not (view.is_manual and view.has_scaler)
+        if not self._sees_loss:
+            yield Unchecked("under manual optimization the loss is seen only once it is scaled")
+
+    def skip_below(self, optimizer: str) -> float:
+        return (self.state.growths.get(optimizer) or Growth()).skip_below if self._sees_loss else math.inf
+
+    def on_gradients(self, view: View, gradients: Gradients) -> Results:
+        key, loss = gradients.key, gradients.loss
+        if not self._sees_loss:
+            return
+        if isinstance(gradients.optimizer, LBFGS):
+            yield Unchecked("LBFGS tries points that are far off on purpose")
+        elif not gradients.all_live and NONFINITE in gradients.verdicts:
+            yield from self._overflow(view, in_gradients=True)
+        elif loss is not None and not math.isfinite(loss):
+            yield from self._overflow(view, in_gradients=False)
+        elif loss is not None and loss > self.skip_below(key) and math.isfinite(norm := math.hypot(*gradients.norms)):
+            growth = self.state.growths.setdefault(key, Growth())
+            if not growth.streak:
+                growth.began = view.position().step - 1
+            growth.add(view.position().step, loss, norm)
+            self._gradients[key] = gradients
+            if key in self._reported and not growth.streak:
+                self._reported.remove(key)
+                yield Recovered("divergence")
+            elif key not in self._reported and growth.is_sustained and self._overshoots(key):
+                self._reported.add(key)
+                yield self._draft(view, key)
+            self._samples[key] = _sample_of(gradients) if growth.watched else None
+
+    def on_crash(self, view: View, crash: Crash) -> Results:
+        return (
+            self._overflow(view, in_gradients=False) if crash in (Crash.STEP_RAISED, Crash.LOSS_WITHOUT_GRAPH) else ()
+        )
+
+    def _overflow(self, view: View, in_gradients: bool) -> Results:
+        """The finding for a step that is not finite, if it is where such growth has led."""
+        for key in self._gradients:
+            if self.state.growths[key].led_to_overflow and (self._reported or self._overshoots(key)):
+                draft = replace(self._draft(view, key), explains=("nonfinite", "nonfinite_loss", "missing"))
+                if in_gradients:
+                    headline = "has NaN or inf gradients", "have NaN or inf gradients"
+                    draft = replace(
+                        draft.amended(symptom="nonfinite"), headline=headline, batch_idx=view.position().batch_idx
+                    )
+                yield draft
+                return
+
+    def _overshoots(self, key: str) -> bool:
+        before = self._samples.get(key)
+        now = None if before is None else _sample_of(self._gradients[key])
+        return before is not None and now is not None and distance(before, now).item() >= _OVERSHOOT
+
+    def _draft(self, view: View, key: str) -> Draft:
+        growth, optimizer = self.state.growths[key], self._gradients[key].optimizer
+        evidence = (
+            f"since step {max(growth.began, 0)} the loss has grown to {growth.last:.3g}, from {growth.start_loss:.3g} "
+            f"when the run began, and the gradient norm to {growth.norm:.3g}, from {growth.start_norm:.3g}"
+        )
+        is_scheduled = any(each.scheduler for each in view.optimizers() if each.optimizer is optimizer)
+        fix = "keep the schedule's learning rate lower" if is_scheduled else "lower the learning rate"
+        if rates := optimizers.rates(optimizer):
+            fix += f", to {max(rates) / 10:.3g} for a start"
+        finding = Finding(
+            "divergence",
+            "warning",
+            tuple(self._gradients[key].trained()),
+            cause=Cause("divergence", None, None, None, None, (), evidence),
+            certainty="suspected",
+            proof=f"the updates of {optimizers.name_of(optimizer)} overshoot, at {optimizers.rate_of(optimizer)}",
+            fix=fix if view.clips_gradients else f"{fix}, or {view.terms.clipping}",
+        )
+        return Draft(finding, ("is diverging", "are diverging"))
+
+
+def _sample_of(gradients: Gradients) -> Tensor | None:
+    trained = [tensor for tensor in gradients.parameters if tensor.requires_grad and is_measurable(tensor)]
+    chosen = trained[:: math.ceil(len(trained) / _SAMPLED_PARAMETERS) or 1]
+    return torch.cat([sample(tensor).float().to(chosen[0].device) for tensor in chosen]) if chosen else None

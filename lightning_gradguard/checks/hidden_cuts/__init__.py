@@ -1,0 +1,1 @@
+"""Cuts that another gradient hides."""

@@ -1,0 +1,1 @@
+"""NaN and inf in the gradients."""

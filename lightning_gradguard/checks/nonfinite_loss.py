@@ -1,0 +1,86 @@
+"""A NaN that never reaches a gradient: the loss alone holds it, or the step raises on it or returns a constant."""
+
+import math
+from dataclasses import replace
+
+from lightning_gradguard.checks.base import Check, Crash, NoState
+from lightning_gradguard.checks.base.results import Draft, Results, Traced, tracing_failed
+from lightning_gradguard.checks.base.schedule import backed_off
+from lightning_gradguard.checks.base.view import Batch, Gradients, Replayed, View
+from lightning_gradguard.explain import advice, nonfinite
+from lightning_gradguard.explain.held import held_nonfinite
+from lightning_gradguard.findings import Finding
+from lightning_gradguard.record.graph import Record
+from lightning_gradguard.replay.runner import NoReplay
+from lightning_gradguard.verdicts import NONFINITE
+
+_HEADLINE = "has a loss that is NaN or inf", "have a loss that is NaN or inf"
+_PROOF = "it is the first value on the way to the loss that is not finite"
+
+
+class NonFiniteLoss(Check[NoState]):
+    """It only ever warns. A run may have such a loss on every other step, so looks at them back off."""
+
+    name = "nonfinite_loss"
+    symptoms = {"nonfinite_loss": None}
+    kinds = nonfinite.KINDS
+
+    def __init__(self, state: NoState) -> None:
+        super().__init__(state)
+        #: The suspicious losses of this fit, and the next of them to look at.
+        self._count, self._due = 0, 1
+
+    def on_gradients(self, view: View, gradients: Gradients) -> Results:
+        if gradients.loss is None or NONFINITE in gradients.verdicts:
+            return []
+        batch = view.batch()
+        if not math.isfinite(gradients.loss) and self._is_due():
+            batch = next((each for each in view.batches() if not all(x.isfinite().all() for x in each.losses)), batch)
+            return _traced(view, batch, is_certain=True)
+        # A step that finds its loss to be NaN often returns a new zero that requires grad.
+        is_constant = not gradients.all_live and any(loss.requires_grad and loss.is_leaf for loss in batch.losses)
+        return _traced(view, batch, is_certain=False) if is_constant and self._is_due() else []
+
+    def on_crash(self, view: View, crash: Crash) -> Results:
+        if crash in (Crash.STEP_RAISED, Crash.LOSS_WITHOUT_GRAPH):
+            yield from (replace(each, explains=("missing",)) for each in _traced(view, view.batch(), False))
+
+    def diagnose(self, view: View, step: Replayed) -> Results:
+        return [] if NONFINITE in step.verdicts.values() else _explained(view, step.record, view.batch())
+
+    def _is_due(self) -> bool:
+        self._count += 1
+        is_due = self._count >= self._due
+        if is_due:
+            self._due = backed_off(self._count)
+        return is_due
+
+
+def _traced(view: View, batch: Batch, is_certain: bool) -> list[Draft]:
+    """`is_certain` is False where nothing shows yet that there was a NaN, so that only a cause is worth a finding."""
+    record, why = batch.record(), "no recorded operation made it"
+    try:
+        if record is None or not record.locates_nonfinite:
+            step = view.replayed(batch, nonfinite=True, may_raise=True)
+            record, why = (record, step.reason) if isinstance(step, NoReplay) else (step.record, why)
+        if record is not None and (drafts := _explained(view, record, batch)):
+            return drafts
+    except Exception as error:
+        why = tracing_failed(error)
+    if not is_certain:
+        return []
+    finding = Finding("nonfinite_loss", "warning", tuple(view.requiring_grad()), proof=why)
+    draft = Draft(finding, _HEADLINE, batch_idx=batch.position.batch_idx)
+    if record is None and (fault := held_nonfinite(view.parameters().items(), batch.entries())) is not None:
+        draft = replace(draft, holder=fault.holder)
+        return [draft.amended(cause=fault.cause, certainty="suspected", fix=advice.for_cause(fault.cause))]
+    return [draft]
+
+
+def _explained(view: View, record: Record, batch: Batch) -> list[Draft]:
+    trained = list(view.requiring_grad())
+    if record.failure or (fault := nonfinite.explain_nonfinite_loss(record, trained)) is None:
+        return []
+    names, traced = fault.parameters or trained, Traced(fault, record, batch)
+    draft = Draft.of("nonfinite_loss", names, traced, headline=_HEADLINE, batch_idx=batch.position.batch_idx)
+    return [draft.amended(proof=_PROOF)]

@@ -1,0 +1,1 @@
+"""Weights that get a gradient and do not train."""

@@ -1,0 +1,194 @@
+"""The signs of each kind of stall in a model, its optimizers and its recorded steps, with their wording."""
+
+import math
+import weakref
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from torch import Tensor
+
+from lightning_gradguard import compat
+from lightning_gradguard.checks.base.view import Gradients, OptimizerView, View
+from lightning_gradguard.checks.stalls.lost_updates import lost_updates
+from lightning_gradguard.checks.stalls.records import made_in_step, reached_by, with_gradient
+from lightning_gradguard.checks.stalls.state import PATIENCE, History, Stall
+from lightning_gradguard.checks.stalls.unregistered import Unregistered, unregistered_in
+from lightning_gradguard.explain import optimizers
+from lightning_gradguard.record.graph import Record
+from lightning_gradguard.verdicts import LIVE, read
+
+# An optimizer whose gradients pile up may be accumulating them. It has this many steps and epochs, or until the end.
+_RARE_STEPS, _RARE_EPOCHS = 256, 2
+# Updates that round away are looked for in this many first looks at a steady rate. Later, weights may have converged.
+_LOST_UPDATE_LOOKS = 4
+
+
+class Signs:
+    """Gathers the signs during one fit. `histories` is the part that is saved."""
+
+    def __init__(self, histories: dict[str, History]) -> None:
+        self._histories = histories
+        #: For each optimizer: its last gradients; if it was frozen then, whether a toggle was why; one of the gradients
+        #: that it held at the last look.
+        self._gradients: dict[str, Gradients] = {}
+        self._frozen: dict[str, bool | None] = {}
+        self._held_gradient: dict[str, weakref.ref[Tensor]] = {}
+        self._resolutions: dict[str, float] = {}
+        #: From the last record: the parameters that got a gradient, and whether the step asks autograd for any.
+        self._recorded_live: set[str] = set()
+        self._differentiates = True
+        #: For each module that makes new weights in a step, the records in a row that have shown it.
+        self._made: dict[str, tuple[int, Stall]] = {}
+
+    @property
+    def wants_record(self) -> bool:
+        """A layer that is made in one step may be made only once."""
+        return any(records == 1 for records, _ in self._made.values())
+
+    def note_gradients(self, view: View, gradients: Gradients) -> None:
+        key, history = gradients.key, self._history(gradients.key)
+        self._gradients[key] = gradients
+        self._frozen[key] = None
+        if max(gradients.verdicts, default=LIVE) >= LIVE:
+            history.cleared = 0
+        elif not gradients.trained():
+            self._frozen[key] = any(map(view.is_toggled, gradients.parameters))
+        elif (record := view.batch().record()) and with_gradient(record).intersection(gradients.trained()):
+            history.cleared += 1
+
+    def note_record(self, view: View, record: Record) -> None:
+        self._recorded_live = with_gradient(record)
+        self._differentiates = any(call.op.differentiates for call in record.calls)
+        for each in view.optimizers():
+            if not each.steps:
+                reached = [reached_by(loss, record) for loss in record.losses]
+                self._history(each.key).has_own_loss |= any(
+                    names and names <= set(each.parameters) for names in reached
+                )
+        earlier, self._made = self._made, {}
+        for call in made_in_step(record):
+            module = call.place.module or type(view.model).__name__
+            evidence = "this line makes new weights in every step, which get a gradient and are then thrown away"
+            fix = "make the layer once, in `__init__`, and keep it as an attribute"
+            cause = call.place.cause("unregistered", call.op, evidence)
+            stall = Stall("unregistered", {}, evidence, fix, made_in=module, cause=cause, is_meant=call.place.is_marked)
+            self._made[module] = earlier.get(module, (0, stall))[0] + 1, stall
+
+    def stalls(self, view: View) -> Iterator[Stall]:
+        every = view.optimizers()
+        hidden = unregistered_in(view.model, [each.optimizer for each in every], not self._differentiates)
+        yield from (stall for records, stall in self._made.values() if records > 1)
+        for holder, tensors in hidden.by_holder.items():
+            yield Stall("unregistered", _live(tensors), *holder.evidence_and_fix())
+        if held := {name for each in every for name in each.parameters}:
+            yield from self._left_out(view, held, hidden)
+        for each in every:
+            if each.parameters and each.steps:
+                yield from self._of_stepping_optimizer(view, each)
+            elif not each.optimizer.state:
+                yield self._never_stepped(view, each)
+
+    def _history(self, key: str) -> History:
+        return self._histories.get(key) or self._histories.setdefault(key, History())
+
+    def _with_gradient(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        live = self._recorded_live.union(_live(tensors))
+        return {name: tensor for name, tensor in tensors.items() if name in live}
+
+    def _left_out(self, view: View, held: set[str], hidden: Unregistered) -> Iterator[Stall]:
+        outside = {name: tensor for name, tensor in view.requiring_grad().items() if name not in held}
+        if not outside:
+            return
+        # A module in eval mode is a fixed part, such as a network that judges the output.
+        fixed = {name for name, module in compat.modules_by_name(view.model).items() if not module.training}
+        live = self._with_gradient(
+            {name: each for name, each in outside.items() if name.rpartition(".")[0] not in fixed}
+        )
+        evidence = "the backward pass computes a gradient, and no optimizer holds these parameters"
+        fix = (
+            f"give them to an optimizer {view.terms.where_optimizers_are_made}, or later with `add_param_group`; "
+            "to freeze them, call `requires_grad_(False)`"
+        )
+        if not held.issubset(view.parameters()):
+            evidence += "; an optimizer holds others that the model no longer has"
+            fix = "make the optimizer after the last change of layers, or call its `add_param_group`"
+        for is_private in (False, True):
+            own = {
+                name: each for name, each in live.items() if (id(each) in hidden.in_private_optimizers) == is_private
+            }
+            yield Stall("not_in_optimizer", own, evidence, fix, is_excused=is_private)
+
+    def _never_stepped(self, view: View, own: OptimizerView) -> Stall:
+        history, live = self._history(own.key), self._with_gradient(own.parameters)
+        if live:
+            gradient, earlier = next(iter(live.values())).grad, self._held_gradient.get(own.key)
+            history.discards |= gradient is None or (earlier is not None and earlier() is not gradient)
+            if gradient is not None:
+                self._held_gradient[own.key] = weakref.ref(gradient)
+        is_overdue = view.step() >= _RARE_STEPS and (history.discards or view.position().epoch >= _RARE_EPOCHS)
+        name = f"optimizer {own.key} ({optimizers.name_of(own.optimizer)})"
+        return Stall(
+            "never_stepped",
+            live,
+            f"the backward pass computes a gradient, and {name} has never stepped",
+            "call its `step()` after the backward pass",
+            waits_for_the_end=not (is_overdue or (history.discards and history.has_own_loss)),
+            is_of_optimizer=True,
+        )
+
+    def _of_stepping_optimizer(self, view: View, own: OptimizerView) -> Iterator[Stall]:
+        history, gradients, name = (
+            self._history(own.key),
+            self._gradients.get(own.key),
+            optimizers.name_of(own.optimizer),
+        )
+        rates, earlier_rates, has_stepped = optimizers.rates(own.optimizer), history.rates, own.steps > history.steps
+        history.rates, history.steps = rates, own.steps
+        if not has_stepped or gradients is None:
+            return
+        trained = {name: tensor for name, tensor in own.parameters.items() if tensor.requires_grad} or dict(
+            own.parameters
+        )
+        stall = partial(Stall, is_of_optimizer=True, may_recur=True)
+        if (is_toggled := self._frozen[own.key]) is not None:
+            evidence, fix = (
+                f"{name} steps, and none of its parameters requires grad",
+                "call `requires_grad_(True)` on what should train",
+            )
+            if is_toggled:
+                evidence, fix = f"{evidence}, since another optimizer is still toggled", view.terms.untoggle
+            yield stall("frozen", dict(own.parameters), evidence, fix)
+        elif history.cleared > 1:
+            evidence = f"the backward pass computes gradients, and they are gone when {name} steps"
+            fix = f"call `zero_grad` before {view.terms.backward} or after `step`, not between them"
+            yield stall("cleared_gradient", trained, evidence, fix)
+        elif rates and not any(rates) and len(rates) == len(own.optimizer.param_groups):
+            evidence, fix = _zero_rate(view, own, has_run=history.steady_looks > 0)
+            yield stall("zero_learning_rate", trained, evidence, fix, patience_at_end=PATIENCE)
+        elif max(rates, default=0) <= max(earlier_rates, default=math.inf):
+            is_early = history.steady_looks < _LOST_UPDATE_LOOKS
+            lost = list(lost_updates(own, gradients, view.terms, self._resolutions)) if is_early else []
+            history.steady_looks += not lost
+            yield from lost
+
+
+def _zero_rate(view: View, own: OptimizerView, has_run: bool) -> tuple[str, str]:
+    """The evidence and the fix. `has_run` says whether the rate has been above zero."""
+    evidence, scheduler = f"the learning rate of every group of {optimizers.name_of(own.optimizer)} is 0", own.scheduler
+    if scheduler is None:
+        return evidence, "give the optimizer a rate above 0"
+    if scheduler.interval == "epoch" and not has_run:
+        return f"{evidence}, and its {scheduler.name} advances only once an epoch", view.terms.step_schedule
+    fix = "let the schedule span the whole run"
+    if scheduler.interval is not None:
+        fix += f': its `interval` is "{scheduler.interval}", so count its length in {scheduler.interval}s'
+    elif not has_run:
+        fix = "under manual optimization, call the scheduler's `step()` yourself after each optimizer step"
+    return f"{evidence}, as its {scheduler.name} has set it", fix
+
+
+def _live(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those that hold a gradient now. Nothing clears that of a tensor which no optimizer has."""
+    holding = {name: tensor for name, tensor in tensors.items() if tensor.grad is not None}
+    verdicts = read([tensor.grad for tensor in holding.values()]).verdicts if holding else []
+    return {name: tensor for (name, tensor), verdict in zip(holding.items(), verdicts, strict=True) if verdict >= LIVE}

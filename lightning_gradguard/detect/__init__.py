@@ -1,1 +1,0 @@
-"""Follows each parameter and the loss from step to step."""

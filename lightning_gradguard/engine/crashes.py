@@ -1,0 +1,127 @@
+"""Explains a crash at once, with no patience, and keeps the step alive if a policy repairs it or ends the fit.
+
+The other ranks may never get here. So a rank first saves its own step, and tells them when they next meet.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lightning_gradguard import compat, policies
+from lightning_gradguard.checks.base import Crash
+from lightning_gradguard.checks.base.view import View
+from lightning_gradguard.engine import gradients
+from lightning_gradguard.engine.host import ALONE, Host
+from lightning_gradguard.engine.pipeline import Pipeline
+from lightning_gradguard.engine.replays import Replayer
+from lightning_gradguard.engine.steps import StepWindow
+from lightning_gradguard.findings import GradientError
+from lightning_gradguard.replay.reach import is_users
+from lightning_gradguard.replay.runner import NoReplay
+from lightning_gradguard.replay.signals import deferred_signals
+from lightning_gradguard.report.drafts import PlannedDraft
+
+# Ranks in one step are seconds apart at most, unless one of them is waiting in a collective.
+_SECONDS_APART = 20.0
+
+
+@dataclass
+class Crashes:
+    """The crashes of one fit."""
+
+    host: Host
+    view: View
+    window: StepWindow
+    replayer: Replayer
+    pipeline: Pipeline
+    #: Whether this rank has handed its backward pass zeros, so that the coming optimizer step should be left out.
+    drops_step: bool = False
+
+    def rescue_loss(self, loss: Tensor) -> None:
+        """Explain a loss whose backward pass is about to fail."""
+        trained = self.view.requiring_grad()
+        drafts = self._explained(Crash.LOSS_WITHOUT_GRAPH if loss.grad_fn is None else Crash.NO_DERIVATIVE)
+        is_ending = any(map(_ends_fit, drafts))
+        is_saved = is_ending or any(draft.repair for draft in drafts)
+        # A sharded backward pass is full of collectives, so the ranks can only leave it out together.
+        if not is_saved or (self.host.can.sharded and not self.host.ranks.all_reach(self._event, _SECONDS_APART)):
+            self._report_alone(drafts)
+            return
+        self._hand_on(drafts)
+        grads = None if is_ending else self._repaired_gradients(drafts)
+        gradients.deliver(self.host, loss, trained, grads or {})
+        self.window.current.fails_in_backward = False
+        self.drops_step |= grads is None
+
+    def rescue_reduction(self) -> bool:
+        """Name what plain DDP is missing before it raises, and say whether the step can go on."""
+        drafts = self._explained(Crash.UNUSED_UNDER_DDP)
+        if not (any(map(_ends_fit, drafts)) or (drafts and all(draft.repair for draft in drafts))):
+            self._report_alone(drafts)
+            return False
+        self._hand_on(drafts)
+        gradients.finish_reduction(self.view.requiring_grad().values())
+        return True
+
+    def explain_error(self, error: BaseException, is_in_step: bool) -> None:
+        """The fit is ending with an error that could not be seen coming. `is_in_step` says that the step raised it."""
+        if compat.lacks_derivative(error):
+            if not self.window.current.fails_in_backward:
+                self._report_alone(self._explained(Crash.NO_DERIVATIVE), may_end=False)
+        elif is_in_step and _may_be_about_nan(error):
+            self._report_alone(self._explained(Crash.STEP_RAISED), may_end=False)
+
+    @property
+    def _event(self) -> str:
+        position = self.host.position
+        return f"crash/{position.epoch}/{position.batch_idx}"
+
+    def _explained(self, crash: Crash) -> list[PlannedDraft]:
+        if self.pipeline.bad_steps.weights_are_nonfinite and crash is Crash.STEP_RAISED:
+            return []
+        self.window.current.fails_in_backward = crash in (Crash.LOSS_WITHOUT_GRAPH, Crash.NO_DERIVATIVE)
+        try:
+            with deferred_signals():
+                items = self.pipeline.collect(lambda check: check.on_crash(self.view, crash))
+                items = self.pipeline.decided(self.pipeline.proved(items))
+        finally:
+            self.replayer.release()
+        return [item for item in items if isinstance(item, PlannedDraft)]
+
+    def _hand_on(self, drafts: list[PlannedDraft]) -> None:
+        self.pipeline.pending += drafts
+        self.pipeline.settle([], ALONE)
+
+    def _report_alone(self, drafts: list[PlannedDraft], may_end: bool = True) -> None:
+        """The run is going to crash. Whichever rank gets here first speaks for those that follow."""
+        speaker = self.host.ranks.first_to(self._event)
+        drafts = [
+            replace(each.amended(action=None), repair=None, outcome=None) if each.repair else each for each in drafts
+        ]
+        self.pipeline.publish([draft.amended(rank=speaker) for draft in drafts], speaker, may_end)
+
+    def _repaired_gradients(self, drafts: list[PlannedDraft]) -> dict[str, Tensor | None] | None:
+        repairs = [draft.repair for draft in drafts if draft.repair and draft.repair.verified]
+        replay = self.replayer.of(self.window.current)
+        if not repairs or isinstance(replay, NoReplay):
+            return None
+        # The true gradients, though without the user's hooks, which the real backward pass is about to run.
+        replay.for_use = True
+        with deferred_signals():
+            outcome = replay.attempt(lambda: self.replayer.with_repairs(*repairs))
+        return None if isinstance(outcome, NoReplay) else outcome.grads
+
+
+def _ends_fit(draft: PlannedDraft) -> bool:
+    return draft.finding.action in policies.ENDING
+
+
+def _may_be_about_nan(error: BaseException) -> bool:
+    """Checks of a value raise these. Running the step again after any other error would only waste time or memory."""
+    if not isinstance(error, Exception) or isinstance(
+        error, (GradientError, torch.OutOfMemoryError, NotImplementedError)
+    ):
+        return False
+    is_usual = isinstance(error, (ValueError, RuntimeError, AssertionError, ArithmeticError))
+    return is_usual or type(error) is Exception or is_users(type(error))

@@ -1,0 +1,117 @@
+"""The findings of a run, one for each cause, and the one rule for what is news."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lightning_gradguard import policies
+from lightning_gradguard.findings import CauseKey, Finding, Symptom, cause_key, to_plain
+from lightning_gradguard.stored import parsed
+
+# Findings are keyed by source line or by parameter, so only generated code can come near this.
+_MAX_FINDINGS = 1000
+
+
+@dataclass
+class _Entry:
+    """A finding, with the part of its cause's key that the public record does not hold."""
+
+    finding: Finding
+    holder: str | None
+    #: Whether it has been said in this fit and still stands, but for the parameters that have recovered since.
+    is_open: bool = False
+    recovered: set[str] = field(default_factory=set)
+
+
+def key_of(finding: Finding, holder: str | None) -> tuple[object, ...]:
+    """What two findings share when they are the same one."""
+    group = _group(finding.symptom)
+    if finding.cause is None:
+        return finding.severity, group, None if group.startswith("nonfinite") else finding.parameters
+    # A divergence may first show as the NaN that it ends in.
+    return (
+        finding.severity,
+        "divergence" if finding.cause.kind == "divergence" else group,
+        cause_key(finding.cause, holder),
+    )
+
+
+def _group(symptom: Symptom) -> Symptom:
+    """One cut can show as any of three symptoms."""
+    return "zero" if symptom in ("missing", "partial") else symptom
+
+
+class FindingLog:
+    """Holds the findings, oldest first."""
+
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return tuple(entry.finding for entry in self._entries)
+
+    def add(self, finding: Finding, holder: str | None = None) -> bool:
+        """File a finding, and say whether it is news: a new cause, one that has returned, or a new action.
+
+        A cause keeps the position and the message of its first warning until the guard acts differently, or ends a fit.
+        """
+        entry = self._entry(key_of(finding, holder)) if finding.severity == "warning" else None
+        if entry is None:
+            has_room = len(self._entries) < _MAX_FINDINGS
+            if has_room:
+                self._entries.append(_Entry(finding, holder, is_open=True))
+            return has_room
+        known = entry.finding
+        has_returned = not entry.is_open or not entry.recovered.isdisjoint(finding.parameters)
+        acts_anew = finding.action != known.action and (has_returned or finding.action is not None)
+        kept = finding if acts_anew or (has_returned and finding.action in policies.ENDING) else known
+        if known.symptom == "divergence" and not has_returned:
+            # The NaN that ends a divergence adds its action, and the finding keeps the step of the first warning.
+            kept = replace(kept, symptom=known.symptom, step=known.step, epoch=known.epoch)
+        entry.finding = replace(kept, parameters=tuple(dict.fromkeys(known.parameters + finding.parameters)))
+        entry.is_open = True
+        entry.recovered.difference_update(finding.parameters)
+        return has_returned or acts_anew
+
+    def reopen(self, stands: Callable[[Finding], bool]) -> None:
+        """A fit begins. Whatever it finds is news, except for the findings that still stand."""
+        for entry in self._entries:
+            entry.is_open, entry.recovered = stands(entry.finding), set()
+
+    def close(self, symptom: Symptom, names: Iterable[str] | None) -> None:
+        """These parameters, or all, no longer have the symptom."""
+        for entry in self._entries:
+            if _group(entry.finding.symptom) == _group(symptom):
+                entry.recovered.update(entry.finding.parameters if names is None else names)
+                entry.is_open &= not entry.recovered.issuperset(entry.finding.parameters)
+
+    def warning_for(self, cause: CauseKey, symptom: Symptom) -> Finding | None:
+        entry = self._entry(("warning", _group(symptom), cause))
+        return entry.finding if entry else None
+
+    def open_warning(self, cause: CauseKey, symptom: Symptom) -> Finding | None:
+        entry = self._entry(("warning", _group(symptom), cause))
+        return entry.finding if entry and entry.is_open else None
+
+    def open_findings(self) -> list[Finding]:
+        return [entry.finding for entry in self._entries if entry.is_open]
+
+    def retract(self, wanted: Callable[[Finding], bool], line: str) -> list[Finding]:
+        """Take back the action of the wanted findings, add a line to their messages, and return them."""
+        entries = [entry for entry in self._entries if wanted(entry.finding)]
+        for entry in entries:
+            entry.finding = replace(entry.finding, action=None, message=f"{entry.finding.message}\n  {line}")
+        return [entry.finding for entry in entries]
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [to_plain(entry.finding) | {"holder": entry.holder} for entry in self._entries]
+
+    def load_state_dict(self, state: Sequence[Mapping[str, Any]]) -> None:
+        self._entries = []
+        for index, plain in enumerate(parsed(list[dict[str, Any]], state, "findings")):
+            holder = plain.pop("holder")
+            self._entries.append(_Entry(parsed(Finding, plain, f"findings[{index}]"), holder))
+
+    def _entry(self, key: tuple[object, ...]) -> _Entry | None:
+        return next((entry for entry in self._entries if key_of(entry.finding, entry.holder) == key), None)

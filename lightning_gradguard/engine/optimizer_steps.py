@@ -1,0 +1,201 @@
+"""Shows the checks the gradients before an optimizer step, unless those are plainly healthy."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from lightning_gradguard.checks.base.results import Recovered
+from lightning_gradguard.checks.base.schedule import Need
+from lightning_gradguard.checks.base.view import Gradients
+from lightning_gradguard.engine import gradients
+from lightning_gradguard.engine.crashes import Crashes
+from lightning_gradguard.engine.host import ALONE, Host, Ranks, key_of
+from lightning_gradguard.engine.options import Options
+from lightning_gradguard.engine.parameters import ParameterIndex
+from lightning_gradguard.engine.pipeline import Item, Pipeline
+from lightning_gradguard.engine.planning import Planner
+from lightning_gradguard.engine.readings import UNREADABLE, GradientReader
+from lightning_gradguard.engine.state import GuardState
+from lightning_gradguard.repair.patcher import SAFE_BACKWARD
+from lightning_gradguard.verdicts import LIVE, MISSING, NONFINITE, ZERO, are_plain, is_healthy
+
+# DDP has just averaged the gradients, so ranks that step the same optimizer arrive within this many seconds.
+_SECONDS_APART = 5.0
+_GRAD = attrgetter("grad")
+
+
+class _Healthy(NamedTuple):
+    """An optimizer whose last step was healthy. Up to this loss, no check needs to see another such step."""
+
+    key: str
+    highest_loss: float
+    #: Whether `is_healthy` can tell, and nobody else needs the reading.
+    skips_reading: bool
+
+
+class _Vote(NamedTuple):
+    """What a rank tells those that step with it. Each flag holds if it does on any."""
+
+    needs_look: bool
+    needs_replay: bool
+    drops_step: bool
+    has_nonfinite_gradient: bool
+    has_nonfinite_weights: bool
+
+
+@dataclass
+class OptimizerSteps:
+    """The optimizer steps of one fit."""
+
+    host: Host
+    options: Options
+    state: GuardState
+    index: ParameterIndex
+    reader: GradientReader
+    planner: Planner
+    pipeline: Pipeline
+    crashes: Crashes
+    #: Called with each reading, so that nothing else has to read the gradients again.
+    listeners: Sequence[Callable[[Gradients], None]]
+    #: The optimizers that have stepped in the present batch.
+    in_batch: list[Optimizer] = field(default_factory=list)
+    #: Whether the ranks have agreed that none needs to look at the present batch when it ends.
+    nobody_looks: bool = False
+    #: For each optimizer, the parameters that had no gradient at its last check.
+    without_gradient: dict[str, list[str]] = field(default_factory=dict)
+    _healthy: dict[int, _Healthy] = field(default_factory=dict)
+    #: The optimizers that not every rank was seen to step.
+    _not_shared: set[str] = field(default_factory=set)
+
+    def before(self, optimizer: Optimizer, losses: list[Tensor], is_ordinary: bool) -> None:
+        """`is_ordinary` says that nothing is needed of this step."""
+        healthy = self._healthy.get(id(optimizer))
+        if (
+            is_ordinary
+            and healthy is not None
+            and healthy.skips_reading
+            and is_healthy([*map(_GRAD, self.host.parameters_of(optimizer))], losses, healthy.highest_loss)
+        ):
+            self.state.clock.steps_of[healthy.key] += 1
+            self.state.checked_steps += 1
+        else:
+            self._read(optimizer, losses)
+        self.in_batch.append(optimizer)
+
+    def _read(self, optimizer: Optimizer, losses: list[Tensor]) -> None:
+        host, clock, every = self.host, self.state.clock, self.options.every_n_steps
+        key, healthy = key_of(host, optimizer), self._healthy.pop(id(optimizer), None)
+        is_repeat = isinstance(optimizer, LBFGS) and optimizer in self.in_batch
+        clock.steps_of[key] = clock.steps_of.get(key, 0) + (not is_repeat)
+        if gradients.reduction_is_stuck(host) and not self.crashes.rescue_reduction():
+            return
+        steps = 0 if is_repeat else min(clock.steps_of[key] - clock.checked_at.get(key, 0), every)
+        is_due = every in (1, steps) or key not in clock.checked_at
+        ranks = self.reader.ranks_stepping(optimizer)
+        needs_look = bool(self.planner.need or self.pipeline.pending)
+        self.nobody_looks = not host.can.manual_optimization
+        if not (is_due or self.options.guards_weights or self.listeners or ranks.highest([needs_look])[0]):
+            return
+        if (reading := self.reader.read(optimizer, losses)) is None:
+            return
+        reading, flags = self.reader.voted(reading._replace(steps=steps), [*self._own_vote(reading, needs_look)])
+        vote = _Vote(*flags)
+        self.nobody_looks &= not vote.needs_look
+        if UNREADABLE not in reading.verdicts:
+            for listener in self.listeners:
+                listener(reading)
+        if not (is_due or vote.needs_look or (vote.has_nonfinite_gradient and self.options.guards_weights)):
+            return
+        if every > 1:
+            clock.checked_at[key] = clock.steps_of[key]
+        self.state.checked_steps += UNREADABLE not in reading.verdicts
+        loss = math.nan if reading.loss is None else reading.loss
+        if healthy is None or any(vote) or not (reading.all_live and -math.inf < loss <= healthy.highest_loss):
+            self._check(reading, vote, ranks)
+            healthy = self._if_healthy(reading, losses)
+        if healthy is not None:
+            self._healthy[id(optimizer)] = healthy
+
+    def _own_vote(self, reading: Gradients, needs_look: bool) -> _Vote:
+        drops_step, self.crashes.drops_step = self.crashes.drops_step, False
+        were_nonfinite = self.pipeline.bad_steps.weights_are_nonfinite
+        return _Vote(
+            needs_look,
+            needs_replay=needs_look and Need.RECORD in self.planner.wanted and self.pipeline.replayer.is_compiled,
+            drops_step=drops_step,
+            has_nonfinite_gradient=not reading.all_live and NONFINITE in reading.verdicts,
+            has_nonfinite_weights=were_nonfinite
+            and self.index.any_is_nonfinite(self.options.reportable(self.index.by_name)),
+        )
+
+    def _check(self, reading: Gradients, vote: _Vote, ranks: Ranks) -> None:
+        pipeline, items = self.pipeline, list[Item]()
+        if pipeline.bad_steps.weights_are_nonfinite and not vote.has_nonfinite_weights:
+            items += [Recovered("nonfinite"), Recovered("divergence")]
+        pipeline.bad_steps.weights_are_nonfinite = vote.has_nonfinite_weights
+        is_bad_step = vote.has_nonfinite_gradient and not vote.has_nonfinite_weights
+        if is_bad_step and ranks.size < self.host.ranks.size:
+            ranks = self._ranks_at_bad_step(reading)
+        elif not (is_bad_step or vote.needs_look):
+            ranks = ALONE
+        is_everyone = ranks.size == self.host.ranks.size
+        try:
+            # A rank that dropped a step by itself would leave the other replicas.
+            if vote.drops_step and is_everyone:
+                gradients.drop(self.host, reading)
+            elif not vote.has_nonfinite_weights and UNREADABLE not in reading.verdicts:
+                if is_everyone and (is_bad_step or vote.needs_replay):
+                    pipeline.replayer.gather()
+                reading = self.index.renamed(reading) if is_bad_step else reading
+                items += self._results(reading)
+            pipeline.settle(items, ranks, reading)
+        finally:
+            pipeline.replayer.release()
+        self.planner.ask_checks(pipeline.repairer.has_trials)
+
+    def _results(self, reading: Gradients) -> list[Item]:
+        checks = self.pipeline.checks
+        nonfinite = {} if reading.all_live else reading.with_verdict(NONFINITE)
+        if not nonfinite:
+            self.state.skips_in_a_row.pop(reading.key, None)
+        # A NaN that is only in ignored parameters hides nothing else.
+        if self.options.reportable(nonfinite):
+            checks = [check for check in checks if check.sees_nonfinite]
+        else:
+            self.state.were_live.update(reading.with_verdict(LIVE))
+            self.without_gradient[reading.key] = list(reading.with_verdict(MISSING, ZERO))
+            if reading.steps and self.pipeline.repairer.has_trials:
+                self.pipeline.repairer.count(reading)
+        return self.pipeline.collect(lambda check: check.on_gradients(self.planner.view, reading), checks)
+
+    def _ranks_at_bad_step(self, reading: Gradients) -> Ranks:
+        """Redoing a step, or saving the guilty rank's, takes all ranks. It is worth waiting for them only once."""
+        if reading.key in self._not_shared or not (
+            self.options.on_nonfinite == SAFE_BACKWARD or self.options.save_bad_step
+        ):
+            return ALONE
+        epoch, _, batch_idx = self.host.position
+        event = f"step/{epoch}/{batch_idx}/{reading.key}/{self.in_batch.count(reading.optimizer)}"
+        if self.host.ranks.all_reach(event, _SECONDS_APART):
+            return self.host.ranks
+        self._not_shared.add(reading.key)
+        return ALONE
+
+    def _if_healthy(self, reading: Gradients, losses: list[Tensor]) -> _Healthy | None:
+        """Use the fast path only if this step would have passed it. Otherwise every step would run both."""
+        highest_loss = min(sys.float_info.max, *(check.skip_below(reading.key) for check in self.pipeline.checks))
+        if not reading.all_live or reading.loss is None or not reading.loss <= highest_loss:
+            return None
+        host = self.host
+        # The other ranks wait for a vote, and a library with flat parameters keeps the gradients elsewhere.
+        is_alone = host.ranks.size == 1 and host.ddp is None and not host.can.flat_parameters and not self.listeners
+        is_plain = self.options.every_n_steps == 1 and are_plain(
+            [*map(_GRAD, host.parameters_of(reading.optimizer)), *losses]
+        )
+        return _Healthy(reading.key, highest_loss, is_alone and is_plain)

@@ -1,0 +1,233 @@
+"""The one way from what a check yields to the log: collect, prove, vote, merge, apply the policy, publish.
+
+Each rank runs its own checks. What it finds waits until the ranks next meet, and is then published and acted on by all.
+So no collective depends on the state of a check.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any, TypeVar
+
+from lightning_gradguard import policies
+from lightning_gradguard.checks.base import Check
+from lightning_gradguard.checks.base.results import (
+    Draft,
+    NonFiniteStep,
+    Notice,
+    Recovered,
+    Results,
+    Traced,
+    TrainedElsewhere,
+    Unchecked,
+    tracing_failed,
+)
+from lightning_gradguard.checks.base.view import Gradients
+from lightning_gradguard.engine.bad_steps import BadSteps, TooManySkips
+from lightning_gradguard.engine.host import ALONE, Host, Ranks
+from lightning_gradguard.engine.merging import merged
+from lightning_gradguard.engine.options import Options
+from lightning_gradguard.engine.proving import planned, proofs_of
+from lightning_gradguard.engine.repairs import Repairer
+from lightning_gradguard.engine.replays import Replayer
+from lightning_gradguard.engine.reporter import Reporter
+from lightning_gradguard.engine.state import GuardState
+from lightning_gradguard.engine.steps import Step
+from lightning_gradguard.findings import Finding, GradientError
+from lightning_gradguard.replay.signals import deferred_signals
+from lightning_gradguard.report.drafts import PlannedDraft
+
+_T = TypeVar("_T")
+#: What the ranks exchange.
+Item = PlannedDraft | Recovered | TrainedElsewhere | NonFiniteStep | TooManySkips
+
+
+@dataclass
+class Pipeline:
+    """The pipeline of one fit. `on_change` is called whenever the findings have changed."""
+
+    host: Host
+    options: Options
+    state: GuardState
+    checks: Sequence[Check[Any]]
+    replayer: Replayer
+    repairer: Repairer
+    reporter: Reporter
+    bad_steps: BadSteps
+    on_change: Callable[[], None]
+    #: What this rank has decided by itself, until the ranks next meet.
+    pending: list[Item] = field(default_factory=list)
+
+    def collect(self, ask: Callable[[Check[Any]], Results], checks: Iterable[Check[Any]] | None = None) -> list[Item]:
+        """What the checks yield when each is asked."""
+        items: list[Item] = []
+        for check in self.checks if checks is None else checks:
+            try:
+                # One at a time, so that what a check has yielded stands if it then fails.
+                for item in self.accepted(check, ask(check)):
+                    items.append(item)
+            except Exception as error:
+                self.reporter.unchecked.setdefault(check.subject or check.name, tracing_failed(error))
+        return items
+
+    def accepted(self, check: Check[Any], results: Results) -> Iterator[Item]:
+        """The results that the ranks have to agree on. The others are dealt with here."""
+        for result in results:
+            if isinstance(result, Draft):
+                yield from self._placed(check, result)
+            elif isinstance(result, Notice):
+                self.reporter.say_once(result.message.replace("{}", self.reporter.subject(result.parameters)))
+            elif not isinstance(result, Unchecked):
+                yield result
+            elif result.what or self.options.reports(check):
+                self.reporter.unchecked.setdefault(result.what or check.subject, result.why)
+
+    def settle(self, items: list[Item], ranks: Ranks, reading: Gradients | None = None) -> None:
+        """Decide about the items, and publish what has been decided if these are all the ranks. Each must call it."""
+        has_traces = any(draft.traced for draft in _of_type(PlannedDraft, items))
+        has_news, needs_replay = ranks.highest([bool(items or self.pending), has_traces])
+        is_everyone = ranks.size == self.host.ranks.size
+        if needs_replay and is_everyone:
+            self.replayer.gather()
+        if not (has_news and (items or is_everyone)):
+            return
+        with deferred_signals():
+            earlier, fresh = zip(*ranks.gather((self.pending, self.proved(items))), strict=True)
+            self.pending = [*chain(*earlier), *self.decided([*chain(*fresh)], ranks, reading)]
+        if is_everyone:
+            items, self.pending = self.pending, []
+            self.publish(items)
+
+    def proved(self, items: list[Item]) -> list[Item]:
+        """The items without their records, each draft with its proof and with the repair that its policy asks for."""
+        result: list[Item] = []
+        by_record: dict[object, dict[Traced, PlannedDraft]] = defaultdict(dict)
+        for item in items:
+            if isinstance(item, PlannedDraft) and item.traced is not None:
+                by_record[item.check, item.traced.record][item.traced] = item
+            else:
+                result.append(item)
+        for drafts in by_record.values():
+            step = next(iter(drafts)).batch
+            assert isinstance(step, Step)
+            replay = self.replayer.for_proof(step)
+            proofs, standing = proofs_of(drafts, replay, self.state.log), []
+            for traced, draft in drafts.items():
+                if proof := proofs.get(traced.fault):
+                    draft = draft.amended(certainty=proof.certainty, proof=proof.text or None)
+                    standing.append(planned(draft, traced, self.host.model))
+                elif traced.if_refuted is not None:
+                    result += self.accepted(self._check_named(draft.check), [traced.if_refuted])
+            result += self.repairer.tried(standing, replay)
+        return result
+
+    def decided(self, items: list[Item], ranks: Ranks = ALONE, reading: Gradients | None = None) -> list[Item]:
+        """The items with the drafts merged, and each with its action. A bad step cannot wait, and is dealt with now."""
+        result: list[Item] = [item for item in items if isinstance(item, Recovered | TrainedElsewhere)]
+        bad_steps, of_bad_step = _of_type(NonFiniteStep, items), []
+        for draft in merged(_of_type(PlannedDraft, items)):
+            policy = self.options.policy(draft.option, draft.parameters)
+            if draft.is_meant or not draft.is_warning:
+                result.append(draft)
+            elif bad_steps and draft.finding.symptom == "nonfinite":
+                of_bad_step.append(draft)
+            else:
+                action = draft.repair.action if draft.repair else policy if policy in policies.ENDING else None
+                result.append(draft.amended(action=action))
+                if draft.finding.symptom == "nonfinite_loss":
+                    self.bad_steps.save(draft.finding, loss_scale=1.0)
+        if bad_steps and reading is not None:
+            result += self.bad_steps.handle(bad_steps, of_bad_step, reading, ranks)
+        return result
+
+    def publish(self, items: list[Item], speaker: int = 0, may_end: bool = True) -> None:
+        """File the findings, have the rank `speaker` say those that are news, and carry out their actions."""
+        for recovered in dict.fromkeys(_of_type(Recovered, items)):
+            self.state.log.close(recovered.symptom, recovered.parameters)
+            if recovered.message:
+                subject = self.reporter.subject(recovered.parameters or ())
+                self.reporter.say(recovered.message.replace("{}", subject), logging.INFO)
+        for (names,) in _of_type(TrainedElsewhere, items):
+            self.state.trained_elsewhere.update(names)
+            subject, optimizers = self.reporter.subject(names), self.host.terms.optimizers
+            self.reporter.unchecked[subject] = "trained by something else"
+            self.reporter.say_once(
+                f"something other than {optimizers} trains {subject}, so those gradients go unchecked"
+            )
+        findings = []
+        for draft in merged(_of_type(PlannedDraft, items)):
+            if not draft.is_warning:
+                self._file_note(draft, speaker)
+                continue
+            if not draft.is_meant:
+                is_too_late = not may_end and draft.finding.action in policies.ENDING
+                findings.append(self._file(draft.amended(action=None) if is_too_late else draft, speaker))
+            if draft.repair:
+                self.repairer.adopt(draft.repair)
+            self._check_named(draft.check).after_action(draft, draft.repair is not None)
+        if may_end and (too_many := _of_type(TooManySkips, items)):
+            raise _error(findings, too_many[0].headline)
+        if raising := [finding for finding in findings if finding.action == "raise"]:
+            raise _error(raising)
+        if any(finding.action == "stop" for finding in findings):
+            self.host.stop()
+
+    def review_repairs(self) -> None:
+        """Take back the repairs that have failed their trial. Every rank must call it."""
+        for repair in self.repairer.review():
+            line = f"the repair at {repair.where} did not bring the gradient back, and is undone"
+            self.reporter.say_once(line)
+            for finding in self.state.log.retract(repair.treats, line):
+                if self.host.ranks.rank == 0:
+                    self.reporter.append(finding)
+                next(each for each in self.checks if finding.symptom in each.symptoms).after_action(
+                    Draft(finding), False
+                )
+
+    def _placed(self, check: Check[Any], result: Draft) -> list[PlannedDraft]:
+        """The draft at its position, without the parameters that the options exempt; nothing if those are all."""
+        finding, now, option = result.finding, self.host.position, check.symptoms[result.finding.symptom]
+        names = tuple(self.options.reportable(finding.parameters, option))
+        if self.options.is_off(option) or (finding.parameters and not names):
+            return []
+        draft = PlannedDraft(**vars(result), check=check.name, option=option).amended(
+            parameters=names,
+            epoch=now.epoch,
+            step=now.step if result.step is None else result.step,
+            batch_idx=now.batch_idx if result.batch_idx is None else result.batch_idx,
+            rank=self.host.ranks.rank,
+        )
+        return [
+            replace(draft, is_meant=True) if finding.cause and finding.cause.kind in self.options.disable else draft
+        ]
+
+    def _file(self, draft: PlannedDraft, speaker: int) -> Finding:
+        finding = self.reporter.worded(draft)
+        if self.state.log.add(finding, draft.holder) and self.host.ranks.rank == speaker:
+            self.reporter.announce(finding)
+        self.on_change()
+        return finding
+
+    def _file_note(self, draft: PlannedDraft, speaker: int) -> None:
+        """A parameter gets a note only if no finding has said yet why it does not train."""
+        earlier = [each for each in self.state.log.findings if each.symptom in ("zero", "missing", "stalled")]
+        known = self.state.trained_elsewhere.union(*(each.parameters for each in earlier))
+        names = tuple(name for name in draft.parameters if name not in known)
+        is_new = (
+            names if draft.parameters else all(each.proof != draft.finding.proof for each in self.state.log.findings)
+        )
+        if is_new and not draft.is_meant:
+            self._file(draft.amended(parameters=names), speaker)
+
+    def _check_named(self, name: str) -> Check[Any]:
+        return next(check for check in self.checks if check.name == name)
+
+
+def _of_type(kind: type[_T], items: Iterable[object]) -> list[_T]:
+    return [item for item in items if isinstance(item, kind)]
+
+
+def _error(findings: list[Finding], *headline: str) -> GradientError:
+    return GradientError("\n".join([*headline, *(finding.message for finding in findings)]), findings)

@@ -1,0 +1,89 @@
+"""Makes the `View` that the checks of one fit are given."""
+
+from collections.abc import Iterable
+from types import MappingProxyType
+
+from lightning_gradguard.checks.base.view import Batch, OptimizerView, Replayed, View
+from lightning_gradguard.engine import gradients
+from lightning_gradguard.engine.host import Host
+from lightning_gradguard.engine.options import Options
+from lightning_gradguard.engine.parameters import ParameterIndex
+from lightning_gradguard.engine.replays import Replayer
+from lightning_gradguard.engine.state import GuardState
+from lightning_gradguard.engine.steps import Step, StepWindow
+from lightning_gradguard.explain.dead import Circumstances
+from lightning_gradguard.replay.runner import NoReplay
+from lightning_gradguard.replay.signals import deferred_signals
+
+
+def view_of(
+    host: Host, options: Options, state: GuardState, index: ParameterIndex, window: StepWindow, replayer: Replayer
+) -> View:
+    """The engine's parts stay in closures, so that no attribute of the view leads a check to them."""
+
+    def optimizers() -> list[OptimizerView]:
+        views = []
+        for place, optimizer in enumerate(host.optimizers):
+            held, key = index.held_by(optimizer), str(place)
+            parameters = dict(zip(held.names, held.parameters, strict=True))
+            steps = state.clock.steps_of.get(key, 0), window.steps_of(optimizer)
+            views.append(OptimizerView(optimizer, key, parameters, *steps, host.scheduler_of(optimizer)))
+        return views
+
+    def circumstances(stuck: Iterable[str]) -> Circumstances:
+        untrained = index.untrained()
+        without_gradient = untrained.union(stuck)
+        follows = {name: not without_gradient.issuperset(twins) for name, twins in (state.copies or {}).items()}
+        return Circumstances(untrained, dict.fromkeys(untrained, "in no optimizer"), follows, was_live)
+
+    def was_live(name: str) -> bool:
+        return name in state.were_live
+
+    def why_unrecorded() -> str | None:
+        compiled = "the step runs compiled code; `diagnose` checks it uncompiled" if replayer.is_compiled else None
+        return replayer.untraceable or compiled
+
+    def replayed(
+        batch: Batch, loss_scale: float | None = None, heals_buffers: bool = False, **how: bool
+    ) -> Replayed | NoReplay:
+        assert isinstance(batch, Step)
+        if isinstance(replay := replayer.for_record(batch, loss_scale), NoReplay):
+            return replay
+        replay.heals_buffers = heals_buffers
+        with deferred_signals():
+            recorded = replay.recorded(**how)
+        if isinstance(recorded, NoReplay):
+            return recorded
+        record, outcome = recorded
+        return Replayed(record, outcome.verdicts if outcome else {})
+
+    return View(
+        model=host.model,
+        terms=host.terms,
+        patience=options.patience,
+        is_manual=host.can.manual_optimization,
+        clips_gradients=host.clips_gradients(),
+        has_scaler=host.scaler is not None,
+        hides_loss_scale=host.can.hides_loss_scale,
+        flat_parameters=host.can.flat_parameters,
+        may_record=replayer.untraceable is None,
+        may_replay=replayer.refusal is None,
+        sees_every_nonfinite_step=options.every_n_steps == 1 or options.on_nonfinite != "warn",
+        step=lambda: state.clock.step,
+        position=lambda: host.position,
+        batches=lambda: tuple(window.steps),
+        batch=lambda: window.current,
+        parameters=lambda: MappingProxyType(index.by_name),
+        requiring_grad=lambda: index.requiring_grad(),
+        untrained=lambda: index.untrained(),
+        was_live=was_live,
+        is_toggled=lambda parameter: host.is_toggled(parameter),
+        reportable=lambda names, option=None: options.reportable(names, option),
+        circumstances=circumstances,
+        optimizers=optimizers,
+        loss_scale=lambda: gradients.loss_scale(host),
+        warnings=lambda: [finding for finding in state.log.findings if finding.severity == "warning"],
+        is_reported=lambda cause, symptom: state.log.open_warning(cause, symptom) is not None,
+        why_unrecorded=why_unrecorded,
+        replayed=replayed,
+    )

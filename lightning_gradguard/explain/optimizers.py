@@ -1,0 +1,25 @@
+"""Names an optimizer, its rate and a dtype as their user does."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+
+def name_of(optimizer: Optimizer) -> str:
+    return type(optimizer).__name__
+
+
+def dtype_name(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def rates(optimizer: Optimizer, groups: Iterable[Mapping[str, Any]] | None = None) -> list[float]:
+    return [float(group["lr"]) for group in groups or optimizer.param_groups if group.get("lr") is not None]
+
+
+def rate_of(optimizer: Optimizer) -> str:
+    if not (own := rates(optimizer)):
+        return "its own learning rate"
+    return f"a learning rate of {'up to ' if len(set(own)) > 1 else ''}{max(own):.3g}"
