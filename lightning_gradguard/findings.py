@@ -1,6 +1,6 @@
 """What the guard found, as frozen records that hold no tensors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -84,6 +84,10 @@ class Finding:
         return self.message or repr(self)
 
 
+def cause_without_line(kind: Kind, evidence: str) -> Cause:
+    return Cause(kind, None, None, None, None, (), evidence)
+
+
 CauseKey = tuple[Kind, str | None, int | None, str | None]
 
 
@@ -110,10 +114,3 @@ def to_plain(finding: Finding) -> dict[str, Any]:
     if finding.cause:
         plain["cause"]["stack"] = [frame._asdict() for frame in finding.cause.stack]
     return plain
-
-
-def from_plain(plain: Mapping[str, Any]) -> Finding:
-    cause = plain["cause"]
-    if cause is not None:
-        cause = Cause(**{**cause, "stack": tuple(Frame(**frame) for frame in cause["stack"])})
-    return Finding(**{**plain, "parameters": tuple(plain["parameters"]), "cause": cause})

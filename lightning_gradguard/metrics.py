@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_gradguard.verdicts import SYMPTOMS, read
+from lightning_gradguard.verdicts import read, shares_of
 
 __all__ = ["GradientHealth"]
 
@@ -44,46 +44,24 @@ class GradientHealth(Metric):
             gradients: A module, its parameters, or their gradients, with None for a missing one.
                 Frozen and empty parameters do not count.
         """
-        if isinstance(gradients, _Counted):
-            counts = gradients.counts
-        else:
-            verdicts = read(_gradients(gradients)).verdicts
-            counts = [verdicts.count(verdict) for verdict in range(4)]
+        verdicts = read(_gradients(gradients)).verdicts
+        counts = [verdicts.count(verdict) for verdict in range(4)]
         self.counts = self.counts + torch.tensor(counts, device=self.counts.device)
 
     def compute(self) -> dict[str, Tensor]:
         """The shares, under the keys `zero`, `missing` and `nonfinite`."""
-        shares = self.counts / self.counts.sum().clamp(min=1)
-        by_symptom = {symptom: shares[verdict] for verdict, symptom in SYMPTOMS.items()}
-        return {key: by_symptom[key] for key in ("zero", "missing", "nonfinite")}
+        return shares_of(self.counts)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot one result of `compute`, or a list of them, and return the figure and axes. Needs matplotlib."""
         return self._plot(val, ax)
 
 
-class _Counted(tuple[()]):
-    """Verdicts that have been counted already, so that the gradients are not read twice."""
-
-    counts: list[int]
-
-
-def count_into(health: GradientHealth, counts: list[int]) -> None:
-    counted = _Counted()
-    counted.counts = counts
-    health.update(counted)
-
-
 def _gradients(given: nn.Module | Iterable[Tensor | None]) -> list[Tensor | None]:
-    items = list(
-        given.parameters() if isinstance(given, nn.Module) else [given] if isinstance(given, Tensor) else given
-    )
+    given = given.parameters() if isinstance(given, nn.Module) else given
+    items = [given] if isinstance(given, Tensor) else list(given)
     for item in items:
         if item is not None and not isinstance(item, Tensor):
             raise TypeError(f"`gradients` must be a module, parameters or gradients, but holds {type(item).__name__}")
-    items = [item for item in items if item is None or item.numel()]
-    return [item.grad if isinstance(item, nn.Parameter) else item for item in items if not _is_frozen(item)]
-
-
-def _is_frozen(item: Tensor | None) -> bool:
-    return isinstance(item, nn.Parameter) and not item.requires_grad
+    items = [item for item in items if not isinstance(item, nn.Parameter) or item.requires_grad]
+    return [item.grad if isinstance(item, nn.Parameter) else item for item in items if item is None or item.numel()]

@@ -51,7 +51,8 @@ class Warmup:
         object.__setattr__(self, name, whole_number(name, getattr(self, name), least=0))
 
 
-def is_over(warmup: Warmup, epoch: int, step: int) -> bool:
+def is_over(warmup: Any, epoch: int, step: int) -> bool:
+    """`warmup` is a `Warmup`, or a repair that one has asked for."""
     return step >= (warmup.until_step or 0) and epoch >= (warmup.until_epoch or 0)
 
 
@@ -60,8 +61,8 @@ def repairs(policy: str | Warmup) -> bool:
     return isinstance(policy, Warmup) or policy == "straight_through"
 
 
-def end_of(until_epoch: int | None, until_step: int | None) -> str:
-    return f"step {until_step}" if until_epoch is None else f"epoch {until_epoch}"
+def end_of(warmup: Warmup) -> str:
+    return f"step {warmup.until_step}" if warmup.until_epoch is None else f"epoch {warmup.until_epoch}"
 
 
 class DeadPolicies:
@@ -153,11 +154,8 @@ def _is_numeral(value: Any) -> bool:
 
 def _is_warmup(option: Mapping[Any, Any]) -> bool:
     """Whether a mapping spells out a `Warmup`, as a YAML file does."""
-    return (
-        bool(option)
-        and set(option) <= {"until_epoch", "until_step"}
-        and not any(isinstance(v, (str, Mapping)) and not _is_numeral(v) for v in option.values())
-    )
+    holds_policy = any(isinstance(value, (str, Mapping)) and not _is_numeral(value) for value in option.values())
+    return bool(option) and set(option) <= {"until_epoch", "until_step"} and not holds_policy
 
 
 def _dead_policy(value: Any, name: str, valid: tuple[str, ...]) -> str | Warmup:

@@ -10,10 +10,6 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 _hints = cache(get_type_hints)
 
 
-class DamagedError(ValueError):
-    """Stored data does not have the form that its version promises."""
-
-
 @contextmanager
 def damage_reported(owner: str, state: Any, latest: int) -> Iterator[None]:
     """Check the version of stored state, and turn a failure to read it inside the block into an error that says so."""
@@ -52,7 +48,7 @@ def parsed(kind: Any, plain: Any, path: str) -> Any:
         return _record(kind, plain, path)
     if origin is None and isinstance(plain, (int, float) if kind is float else kind):
         return plain
-    raise DamagedError(f"`{path}` holds {plain!r:.60}")
+    raise ValueError(f"`{path}` holds {plain!r:.60}")
 
 
 def _record(kind: Any, plain: Mapping[str, Any], path: str) -> Any:
@@ -61,4 +57,4 @@ def _record(kind: Any, plain: Mapping[str, Any], path: str) -> Any:
     try:
         return kind(**fields)
     except TypeError as error:
-        raise DamagedError(f"`{path}` has other entries than it should ({error})") from None
+        raise ValueError(f"`{path}` has other entries than it should ({error})") from None

@@ -16,7 +16,7 @@ from lightning_gradguard.findings import Symptom
 # Ordered so that the maximum over ranks is the verdict on the whole parameter: an empty or zero shard is outvoted.
 MISSING, ZERO, LIVE, NONFINITE = range(4)
 _DENSE = {Tensor}
-SYMPTOMS: dict[int, Symptom] = {MISSING: "missing", ZERO: "zero", NONFINITE: "nonfinite"}
+SYMPTOMS: dict[int, Symptom] = {ZERO: "zero", MISSING: "missing", NONFINITE: "nonfinite"}
 
 
 @dataclass(slots=True)
@@ -66,6 +66,12 @@ def is_healthy(grads: Sequence[Any], losses: Sequence[Tensor], highest_loss: flo
     return bool(losses)
 
 
+def shares_of(counts: Tensor) -> dict[Symptom, Tensor]:
+    """From the count of each verdict, the share of each symptom."""
+    shares = counts / counts.sum().clamp(min=1)
+    return {symptom: shares[verdict] for verdict, symptom in SYMPTOMS.items()}
+
+
 def are_plain(tensors: Sequence[Tensor | None]) -> bool:
     """Whether they are all there, dense and on one device."""
     kinds = {each is not None and type(each) is Tensor and not each.is_sparse and each.device for each in tensors}
@@ -75,14 +81,9 @@ def are_plain(tensors: Sequence[Tensor | None]) -> bool:
 def _read_unusual(grads: Sequence[Tensor | None], losses: Sequence[Tensor]) -> Reading:
     present = [grad for grad in grads if grad is not None]
     numbers = _dense_norms(present, losses) if len(present) < len(grads) else None
-    # A norm drops the sign, so a loss goes along as its two signed parts.
-    parts = [
-        part
-        for loss in losses
-        if numbers is None
-        for part in (elements(loss).clamp(min=0), elements(loss).clamp(max=0))
-    ]
     if numbers is None:
+        # A norm drops the sign, so a loss goes along as its two signed parts.
+        parts = [part for loss in map(elements, losses) for part in (loss.clamp(min=0), loss.clamp(max=0))]
         numbers = _by_device(dict(enumerate([*map(elements, present), *parts])), compat.fused_norms)
         numbers[len(present) :] = map(sub, numbers[len(present) :: 2], numbers[len(present) + 1 :: 2])
     return _judged(grads, numbers[: len(present)], sum(numbers[len(present) :]) / len(losses) if losses else None)

@@ -69,12 +69,10 @@ class Callback(_Root):
             self._restore(own)
 
     def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
-        """Only Fabric calls this."""
+        """Only Fabric calls these. The second is the first hook of a loop that sets up module and optimizer apart."""
         self._refuse()
 
-    def on_after_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        """Only Fabric calls this. It is the first hook of a loop that sets up its module and optimizer apart."""
-        self._refuse()
+    on_after_optimizer_step = on_after_setup
 
     def _refuse(self) -> None:
         if not self._has_refused:
@@ -104,9 +102,8 @@ def adopt_imported() -> bool:
 
 def lightning_of(trainer: Any) -> Any:
     """The package that this Trainer comes from."""
-    return next(
-        module for name in _PACKAGES if (module := sys.modules.get(name)) and isinstance(trainer, module.Trainer)
-    )
+    imported = filter(None, map(sys.modules.get, _PACKAGES))
+    return next(package for package in imported if isinstance(trainer, package.Trainer))
 
 
 def _is_hook(name: str) -> bool:

@@ -1,6 +1,6 @@
 """The `GradGuard` callback."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from typing_extensions import override
@@ -133,7 +133,7 @@ class GradGuard(Callback):
         # Testing an earlier checkpoint must not erase what the fit found after it.
         if not (self._is_evaluating and self._collect().checked_steps):
             self._collect()
-            self._load(state_dict)
+            self._state = GuardState.from_state_dict(state_dict)
 
     @override
     def _pickled(self) -> dict[str, Any]:
@@ -143,10 +143,7 @@ class GradGuard(Callback):
     @override
     def _restore(self, pickled: dict[str, Any]) -> None:
         self._begin(Options(**pickled["options"]), Mailbox(pickled["mailbox"]), LastModel(pickled["model"]))
-        self._load(pickled["state"])
-
-    def _load(self, state: Mapping[str, Any]) -> None:
-        self._state = GuardState.from_state_dict(state)
+        self._state = GuardState.from_state_dict(pickled["state"])
 
     def _close(self, completed: bool) -> None:
         engine, self._engine = self._engine, None
@@ -168,5 +165,5 @@ class GradGuard(Callback):
     def _collect(self) -> GuardState:
         """Take in what a spawned worker has found, and return the state."""
         if (state := self._mailbox.collect()) is not None:
-            self._load(state)
+            self._state = GuardState.from_state_dict(state)
         return self._state

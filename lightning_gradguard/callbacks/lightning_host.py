@@ -4,6 +4,7 @@ import importlib
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from operator import getitem
 from typing import Any
@@ -19,9 +20,9 @@ from lightning_gradguard.callbacks import internals
 from lightning_gradguard.callbacks.base import lightning_of
 from lightning_gradguard.callbacks.collectives import StrategyRanks
 from lightning_gradguard.callbacks.rerun import TrainingStepRerun
-from lightning_gradguard.checks.base.view import Position, Scheduler, Terms
+from lightning_gradguard.checks.base.view import Capabilities, Position, Scheduler, Terms
 from lightning_gradguard.engine.engine import Engine
-from lightning_gradguard.engine.host import ALONE, Capabilities, Host, Rerun
+from lightning_gradguard.engine.host import ALONE, Host, Rerun
 from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.replay.rng import disturbed_by_rewinding
 from lightning_gradguard.replay.runner import Run
@@ -38,8 +39,12 @@ _DEEPSPEED = (
 
 
 def host_of(trainer: Any, model: Any) -> "LightningHost":
-    is_deepspeed = any(kind.__name__ == "DeepSpeedStrategy" for kind in type(trainer.strategy).__mro__)
-    return (_DeepSpeedHost if is_deepspeed else LightningHost)(trainer, model)
+    return (_DeepSpeedHost if is_a(trainer.strategy, "DeepSpeedStrategy") else LightningHost)(trainer, model)
+
+
+def is_a(item: Any, name: str) -> bool:
+    """By the name of the class, since each Lightning package has its own."""
+    return any(kind.__name__ == name for kind in type(item).__mro__)
 
 
 class LightningHost(Host):
@@ -54,6 +59,8 @@ class LightningHost(Host):
         untoggle="call `self.untoggle_optimizer` on that one after its step",
         step_schedule='return it as `{"scheduler": scheduler, "interval": "step"}` from `configure_optimizers`',
         backward="`manual_backward`",
+        no_step_seen="no optimizer step went through Lightning. "
+        "Step the optimizers that `self.optimizers()` returns, with `use_pl_optimizer=True`",
     )
 
     def __init__(self, trainer: Any, model: Any) -> None:
@@ -109,38 +116,16 @@ class LightningHost(Host):
         return self.ranks.gather(folder)[0]
 
     @override
-    def advice_on_unseen_steps(self) -> str:
-        return (
-            "no gradient was checked, since no optimizer step went through Lightning. "
-            "Step the optimizers that `self.optimizers()` returns, with `use_pl_optimizer=True`"
-        )
-
-    @override
     def scheduler_of(self, optimizer: Optimizer) -> Scheduler | None:
         for config in self.trainer.lr_scheduler_configs:
             if config.scheduler.optimizer is optimizer:
-                return Scheduler(
-                    type(config.scheduler).__name__, None if self.can.manual_optimization else config.interval
-                )
+                interval = None if self.can.manual_optimization else config.interval
+                return Scheduler(type(config.scheduler).__name__, interval)
         return None
-
-    @override
-    def autocast_dtype(self) -> torch.dtype | None:
-        return {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}.get(self.trainer.precision)
-
-    @override
-    def clips_gradients(self) -> bool:
-        # The Trainer's option is refused under manual optimization, so it is no advice there.
-        return bool(self.trainer.gradient_clip_val) or self.can.manual_optimization
 
     @override
     def is_accumulating(self) -> bool:
         return not self.can.manual_optimization and internals.should_accumulate(self.trainer)
-
-    @override
-    def needs_loss_gradient(self) -> bool:
-        # A module that overrides `backward` may do without one.
-        return getattr(self.model.backward, "__func__", None) is lightning_of(self.trainer).LightningModule.backward
 
     @override
     def is_toggled(self, parameter: Tensor) -> bool:
@@ -172,15 +157,23 @@ class LightningHost(Host):
             setattr(owner, limit, 0)
 
     def _capabilities(self) -> Capabilities:
-        is_manual = not self.model.automatic_optimization
-        if any(type(module).__name__ == "FullyShardedDataParallel" for module in self.trainer.strategy.model.modules()):
-            return Capabilities("FSDP1", sharded=True, manual_optimization=is_manual, notice=_FSDP1)
-        return Capabilities(
-            sharded=any(map(compat.is_sharded, self.model.parameters())),
+        trainer, model, is_manual = self.trainer, self.model, not self.model.automatic_optimization
+        usual_backward = lightning_of(trainer).LightningModule.backward
+        can = Capabilities(
+            sharded=any(map(compat.is_sharded, model.parameters())),
             manual_optimization=is_manual,
+            # The Trainer's option is refused under manual optimization, so it is no advice there.
+            clips_gradients=bool(trainer.gradient_clip_val) or is_manual,
+            needs_loss_gradient=getattr(model.backward, "__func__", None) is usual_backward,
+            autocast={"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}.get(trainer.precision),
             fixed_graph=self.ddp is not None and self.ddp.static_graph,
-            replay_disturbs=disturbed_by_rewinding(self.model),
+            replay_disturbs=disturbed_by_rewinding(model),
         )
+        if is_a(trainer.strategy, "DeepSpeedStrategy"):
+            can = replace(can, flat_parameters="DeepSpeed", skips_steps=False, notice=_DEEPSPEED)
+            return replace(can, hides_loss_scale=str(trainer.precision).startswith("16"))
+        is_fsdp1 = any(is_a(module, "FullyShardedDataParallel") for module in trainer.strategy.model.modules())
+        return replace(can, flat_parameters="FSDP1", sharded=True, notice=_FSDP1) if is_fsdp1 else can
 
     def _once(self, name: str, instead: Callable[..., None]) -> None:
         """Have the next call of a hook of the model go to `instead`, which is given the hook first."""
@@ -211,16 +204,6 @@ class _DeepSpeedHost(LightningHost):
         scale = getattr(self.trainer.strategy.model.optimizer, "loss_scale", 1.0) if self.can.hides_loss_scale else 1.0
         verdicts, norms = [part.verdicts[0] for part in parts], [part.norms[0] / scale for part in parts]
         return Reading(verdicts, norms, all(part.all_live for part in parts), read([], losses).loss)
-
-    @override
-    def _capabilities(self) -> Capabilities:
-        return Capabilities(
-            "DeepSpeed",
-            skips_steps=False,
-            hides_loss_scale=str(self.trainer.precision).startswith("16"),
-            manual_optimization=not self.model.automatic_optimization,
-            notice=_DEEPSPEED,
-        )
 
 
 class _Shadow(partial[Any]):

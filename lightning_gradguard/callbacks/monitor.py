@@ -2,6 +2,8 @@
 
 import importlib.util
 import io
+import re
+import zlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,20 +15,22 @@ from lightning_gradguard import policies
 from lightning_gradguard.callbacks import internals
 from lightning_gradguard.callbacks.base import Callback
 from lightning_gradguard.callbacks.guard import GradGuard
-from lightning_gradguard.callbacks.lightning_host import host_of
+from lightning_gradguard.callbacks.lightning_host import host_of, is_a
 from lightning_gradguard.compat import compiler
 from lightning_gradguard.engine.module_stats import ModuleStats
 from lightning_gradguard.pickling.mailbox import Mailbox
 from lightning_gradguard.report import jsonl
 from lightning_gradguard.report.console import say
 from lightning_gradguard.report.history import History
-from lightning_gradguard.report.metric_names import mlflow_name
 from lightning_gradguard.report.plot import draw, png
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PICTURE = "gradguard.png"
+_MODULE_NORM = "gradguard/norm/"
+# MLflow takes 250 characters in a name, which leaves this many for the module beside a prefix and a checksum.
+_MLFLOW_WIDTH = 180
 
 
 class GradientMonitor(Callback):
@@ -130,18 +134,14 @@ class GradientMonitor(Callback):
         if self._guard is not None:
             state = self._guard._state
             warnings = sum(finding.severity == "warning" for finding in state.log.findings)
-            values |= {
-                "findings": warnings,
-                "skipped_steps": state.skipped_steps,
-                "repairs": len(state.repairs),
-            }
+            values |= {"findings": warnings, "skipped_steps": state.skipped_steps, "repairs": len(state.repairs)}
         values = {f"gradguard/{name}": float(value) for name, value in values.items()}
         trainer.callback_metrics.update(zip(values, torch.tensor(list(values.values())), strict=True))
         return values
 
     def _log(self, trainer: Any, values: dict[str, float], step: int) -> None:
         for logger in trainer.loggers:
-            is_mlflow = _is_a(logger, "MLFlowLogger")
+            is_mlflow = is_a(logger, "MLFlowLogger")
             named = {mlflow_name(name): value for name, value in values.items()} if is_mlflow else dict(values)
             try:
                 logger.log_metrics(named, step=step)
@@ -170,10 +170,16 @@ class GradientMonitor(Callback):
         jsonl.write_file(folder, PICTURE, picture)
         pixels = np.asarray(imread(io.BytesIO(picture)))[..., :3]
         for logger in trainer.loggers:
-            if _is_a(logger, "TensorBoardLogger"):
+            if is_a(logger, "TensorBoardLogger"):
                 logger.experiment.add_image("gradguard/gradients", pixels, trainer.global_step, dataformats="HWC")
 
 
-def _is_a(logger: Any, name: str) -> bool:
-    """By name, since each Lightning package has its own logger classes."""
-    return any(kind.__name__ == name for kind in type(logger).__mro__)
+def mlflow_name(name: str) -> str:
+    """MLflow's file store keeps a metric in a file of its name, so `gradguard/norm` cannot also be a folder."""
+    if not name.startswith(_MODULE_NORM):
+        return name
+    module = name.removeprefix(_MODULE_NORM)
+    allowed = re.sub(r"[^A-Za-z0-9_. -]", "_", module)[:_MLFLOW_WIDTH]
+    # The checksum keeps apart modules whose names differ only in what was replaced or cut off.
+    checksum = "" if allowed == module else f"-{zlib.crc32(module.encode(errors='replace')):08x}"
+    return f"gradguard/norms/{allowed}{checksum}"

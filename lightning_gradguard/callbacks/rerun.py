@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from torch import Tensor
@@ -48,9 +49,10 @@ class TrainingStepRerun:
         shield.undo.set_item(attributes, internals.TOGGLED, {})
         for parameter, required in self._toggled.items():
             shield.stand_ins.of(parameter).requires_grad_(required)
-        for real, stand_in in shield.stand_ins.pairs() if self._how.for_use else ():
-            for hook in compat.gradient_hooks(real) if stand_in.requires_grad else ():
-                stand_in.register_hook(hook)
+        for real, stand_in in shield.stand_ins.pairs():
+            if self._how.for_use and stand_in.requires_grad:
+                for hook in compat.gradient_hooks(real):
+                    stand_in.register_hook(hook)
 
     def _backward(self, run: Run, loss: Tensor, scale: float, *args: Any, **kwargs: Any) -> None:
         run.backward(loss, scale, *args, **kwargs)
@@ -65,8 +67,9 @@ class TrainingStepRerun:
             nonlocal losses_left
             losses_left -= 1
             is_last = self._how.at_backward and losses_left <= 0
-            for parameter in model.parameters() if is_last else ():
-                stand_ins.clear_gradient(parameter)
+            if is_last:
+                for parameter in model.parameters():
+                    stand_ins.clear_gradient(parameter)
             # A gradient that is carried across a cut may go through a graph which an earlier pass has used.
             kwargs |= {"retain_graph": True} if losses_left > 0 and run.is_changed and len(args) < 2 else {}
             self._backward(run, loss, self._how.loss_scale, *args, **kwargs)
@@ -79,8 +82,8 @@ class TrainingStepRerun:
         loggers = [_MutedLogger(logger, package.loggers.logger.DummyLogger()) for logger in trainer.loggers]
         for owner, name, stand_in in internals.replacements(trainer, optimizers, loggers):
             undo.set_item(vars(owner), name, stand_in)
-        for module in model.modules():
-            for name in _SILENCED if isinstance(module, package.LightningModule) else ():
+        for module, name in product(model.modules(), _SILENCED):
+            if isinstance(module, package.LightningModule):
                 undo.set_item(vars(module), name, do_nothing)
         undo.set_item(vars(model), "manual_backward", backward)
         if not self._how.for_use:

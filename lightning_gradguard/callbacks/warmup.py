@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
@@ -39,17 +40,7 @@ class DiscretizationWarmup(Callback):
     """
 
     _public_name = "DiscretizationWarmup"
-    _own_attributes = (
-        "_until",
-        "_globs",
-        "_anneal",
-        "_annealed",
-        "_layers",
-        "_switches",
-        "_turned_off",
-        "_is_over",
-        "_model",
-    )
+    _own_attributes = ("_until", "_globs", "_anneal", "_layers", "_switches", "_for_batch", "_is_over", "_model")
 
     def __init__(
         self,
@@ -62,11 +53,10 @@ class DiscretizationWarmup(Callback):
         self._until = policies.Warmup(until_epoch=until_epoch, until_step=until_step)
         self._globs = None if modules is None else policies.globs("modules", modules)
         self._anneal = None if anneal is None else policies.annealing_factors(anneal)
-        #: For the running batch: a layer, its own temperature, and the one that it was given.
-        self._annealed: list[tuple[Discretizer, float, float]] = []
         self._layers: list[Discretizer] = []
         self._switches: list[Switch] = []
-        self._turned_off: list[Switch] = []
+        #: Takes back what has been set for the running batch.
+        self._for_batch = ExitStack()
         self._is_over = False
         self._model = LastModel()
 
@@ -87,10 +77,8 @@ class DiscretizationWarmup(Callback):
         chosen = [module for name, module in modules.items() if policies.matches(name, patterns)]
         self._layers = [module for module in chosen if isinstance(module, Discretizer)]
         self._switches = [switch for switch in map(switch_of, chosen) if switch is not None]
-        problems = [
-            f"the glob {glob!r} in `modules` matches no module"
-            for glob in policies.unmatched(self._globs or (), modules)
-        ]
+        unmatched = policies.unmatched(self._globs or (), modules)
+        problems = [f"the glob {glob!r} in `modules` matches no module" for glob in unmatched]
         if not self._layers and not self._switches:
             problems.append(
                 "there is no lightning_gradguard.nn layer and no fake quantizer to act on. "
@@ -98,8 +86,9 @@ class DiscretizationWarmup(Callback):
             )
         elif self._anneal and not any(layer.has_temperature for layer in self._layers):
             problems.append("`anneal` has no effect, since none of the layers or quantizers has a temperature")
-        for problem in problems if trainer.is_global_zero else ():
-            say(f"DiscretizationWarmup: {problem}")
+        if trainer.is_global_zero:
+            for problem in problems:
+                say(f"DiscretizationWarmup: {problem}")
         self._set_layers("straight_through" if self._is_over else "soft")
 
     @override
@@ -107,28 +96,30 @@ class DiscretizationWarmup(Callback):
         if self._is_over:
             return
         # A batch that the module's own hook cancels never ends.
-        self._end_batch()
+        self._for_batch.close()
         if policies.is_over(self._until, trainer.current_epoch, trainer.global_step):
             self._is_over = True
             self._set_layers("straight_through")
             if trainer.is_global_zero and (self._layers or self._switches):
-                end = policies.end_of(self._until.until_epoch, self._until.until_step)
-                say(f"DiscretizationWarmup: discretization is on from {end}", logging.INFO)
+                say(f"DiscretizationWarmup: discretization is on from {policies.end_of(self._until)}", logging.INFO)
             return
-        self._turned_off = [switch for switch in self._switches if switch.is_on()]
-        for switch in self._turned_off:
+        for switch in [switch for switch in self._switches if switch.is_on()]:
+            self._for_batch.callback(switch.turn, True)
             switch.turn(False)
         if self._anneal:
             first, last = self._anneal
-            self._scale_temperatures(first * (last / first) ** self._progress(trainer, batch_idx))
+            factor = first * (last / first) ** self._progress(trainer, batch_idx)
+            for layer in (layer for layer in self._layers if layer.has_temperature):
+                self._for_batch.callback(_put_back, layer, layer.temperature, layer.temperature * factor)
+                layer.temperature *= factor
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._end_batch()
+        self._for_batch.close()
 
     @override
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._end_batch()
+        self._for_batch.close()
 
     @override
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -170,23 +161,13 @@ class DiscretizationWarmup(Callback):
         # A loader without a length has infinitely many batches, so the temperature then moves once an epoch.
         return float((trainer.current_epoch + batch_idx / trainer.num_training_batches) / self._until.until_epoch)
 
-    def _scale_temperatures(self, factor: float) -> None:
-        self._annealed = [
-            (layer, layer.temperature, layer.temperature * factor) for layer in self._layers if layer.has_temperature
-        ]
-        for layer, _, given in self._annealed:
-            layer.temperature = given
-
-    def _end_batch(self) -> None:
-        while self._annealed:
-            layer, own, given = self._annealed.pop()
-            # Any other value is one that the user has set during the batch.
-            if layer.temperature == given:
-                layer.temperature = own
-        while self._turned_off:
-            self._turned_off.pop().turn(True)
-
     def _let_go(self) -> None:
-        self._end_batch()
+        self._for_batch.close()
         self._set_layers("straight_through")
         self._layers, self._switches = [], []
+
+
+def _put_back(layer: Discretizer, own: float, given: float) -> None:
+    # Any other temperature is one that the user has set during the batch.
+    if layer.temperature == given:
+        layer.temperature = own

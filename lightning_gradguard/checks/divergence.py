@@ -11,7 +11,7 @@ from lightning_gradguard.checks.base import Check, Crash
 from lightning_gradguard.checks.base.results import Draft, Recovered, Results, Unchecked
 from lightning_gradguard.checks.base.view import Gradients, View
 from lightning_gradguard.explain import optimizers
-from lightning_gradguard.findings import Cause, Finding
+from lightning_gradguard.findings import cause_without_line
 from lightning_gradguard.verdicts import NONFINITE
 from lightning_gradguard.weights import distance, is_measurable, sample
 
@@ -28,6 +28,7 @@ _WATCHED_STEPS = 8
 _OVERSHOOT = 0.2
 # The most parameters that are sampled to see that.
 _SAMPLED_PARAMETERS = 64
+_OVERFLOWED = "has NaN or inf gradients", "have NaN or inf gradients"
 
 
 @dataclass
@@ -118,7 +119,7 @@ class Divergence(Check[State]):
     def start(self, view: View) -> Results:
         if not view.step():
             self.state.growths.clear()
-        self._sees_loss = not (view.is_manual and view.has_scaler)
+        self._sees_loss = not (view.can.manual_optimization and view.has_scaler)
         if not self._sees_loss:
             yield Unchecked("under manual optimization the loss is seen only once it is scaled")
 
@@ -150,9 +151,8 @@ class Divergence(Check[State]):
             self._samples[key] = _sample_of(gradients) if growth.watched else None
 
     def on_crash(self, view: View, crash: Crash) -> Results:
-        return (
-            self._overflow(view, in_gradients=False) if crash in (Crash.STEP_RAISED, Crash.LOSS_WITHOUT_GRAPH) else ()
-        )
+        if crash in (Crash.STEP_RAISED, Crash.LOSS_WITHOUT_GRAPH):
+            yield from self._overflow(view, in_gradients=False)
 
     def _overflow(self, view: View, in_gradients: bool) -> Results:
         """The finding for a step that is not finite, if it is where such growth has led."""
@@ -160,10 +160,8 @@ class Divergence(Check[State]):
             if self.state.growths[key].led_to_overflow and (self._reported or self._overshoots(key)):
                 draft = replace(self._draft(view, key), explains=("nonfinite", "nonfinite_loss", "missing"))
                 if in_gradients:
-                    headline = "has NaN or inf gradients", "have NaN or inf gradients"
-                    draft = replace(
-                        draft.amended(symptom="nonfinite"), headline=headline, batch_idx=view.position().batch_idx
-                    )
+                    draft = replace(draft, headline=_OVERFLOWED, batch_idx=view.position().batch_idx)
+                    draft = draft.amended(symptom="nonfinite")
                 yield draft
                 return
 
@@ -182,16 +180,11 @@ class Divergence(Check[State]):
         fix = "keep the schedule's learning rate lower" if is_scheduled else "lower the learning rate"
         if rates := optimizers.rates(optimizer):
             fix += f", to {max(rates) / 10:.3g} for a start"
-        finding = Finding(
-            "divergence",
-            "warning",
-            tuple(self._gradients[key].trained()),
-            cause=Cause("divergence", None, None, None, None, (), evidence),
-            certainty="suspected",
-            proof=f"the updates of {optimizers.name_of(optimizer)} overshoot, at {optimizers.rate_of(optimizer)}",
-            fix=fix if view.clips_gradients else f"{fix}, or {view.terms.clipping}",
-        )
-        return Draft(finding, ("is diverging", "are diverging"))
+        fix += "" if view.can.clips_gradients else f", or {view.terms.clipping}"
+        proof = f"the updates of {optimizers.name_of(optimizer)} overshoot, at {optimizers.rate_of(optimizer)}"
+        names = self._gradients[key].trained()
+        draft = Draft.warning("divergence", names, proof, headline=("is diverging", "are diverging"))
+        return draft.caused_by(cause_without_line("divergence", evidence), fix)
 
 
 def _sample_of(gradients: Gradients) -> Tensor | None:

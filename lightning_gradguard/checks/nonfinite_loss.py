@@ -7,9 +7,7 @@ from lightning_gradguard.checks.base import Check, Crash, NoState
 from lightning_gradguard.checks.base.results import Draft, Results, Traced, tracing_failed
 from lightning_gradguard.checks.base.schedule import backed_off
 from lightning_gradguard.checks.base.view import Batch, Gradients, Replayed, View
-from lightning_gradguard.explain import advice, nonfinite
-from lightning_gradguard.explain.held import held_nonfinite
-from lightning_gradguard.findings import Finding
+from lightning_gradguard.explain import nonfinite
 from lightning_gradguard.record.graph import Record
 from lightning_gradguard.replay.runner import NoReplay
 from lightning_gradguard.verdicts import NONFINITE
@@ -69,18 +67,15 @@ def _traced(view: View, batch: Batch, is_certain: bool) -> list[Draft]:
         why = tracing_failed(error)
     if not is_certain:
         return []
-    finding = Finding("nonfinite_loss", "warning", tuple(view.requiring_grad()), proof=why)
-    draft = Draft(finding, _HEADLINE, batch_idx=batch.position.batch_idx)
-    if record is None and (fault := held_nonfinite(view.parameters().items(), batch.entries())) is not None:
-        draft = replace(draft, holder=fault.holder)
-        return [draft.amended(cause=fault.cause, certainty="suspected", fix=advice.for_cause(fault.cause))]
-    return [draft]
+    names, index = view.requiring_grad(), batch.position.batch_idx
+    draft = Draft.warning("nonfinite_loss", names, why, headline=_HEADLINE, batch_idx=index)
+    fault = nonfinite.held_nonfinite(view.parameters(), batch.entries()) if record is None else None
+    return [draft.blaming(fault) if fault else draft]
 
 
 def _explained(view: View, record: Record, batch: Batch) -> list[Draft]:
-    trained = list(view.requiring_grad())
+    trained, index = list(view.requiring_grad()), batch.position.batch_idx
     if record.failure or (fault := nonfinite.explain_nonfinite_loss(record, trained)) is None:
         return []
     names, traced = fault.parameters or trained, Traced(fault, record, batch)
-    draft = Draft.of("nonfinite_loss", names, traced, headline=_HEADLINE, batch_idx=batch.position.batch_idx)
-    return [draft.amended(proof=_PROOF)]
+    return [Draft.of("nonfinite_loss", names, traced, proof=_PROOF, headline=_HEADLINE, batch_idx=index)]

@@ -5,7 +5,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any, cast
 
 import torch
@@ -27,18 +27,35 @@ def _found(path: str, otherwise: Any = None) -> Any:
 
 MODULE_CALL = _found("nn.Module._call_impl", nn.Module.__call__).__code__
 # Until torch 2.13 `Function.apply` ends in `super().apply`, so a method on its base also catches `fn = Mine.apply`.
-FUNCTION_BASE: Any = (
-    _found("autograd.function._SingleLevelFunction")
-    if isinstance(vars(torch.autograd.Function)["apply"], classmethod)
-    else torch.autograd.Function
-)
-_GENERATOR = "_checkpoint_without_reentrant_generator"
-NON_REENTRANT_CHECKPOINT = (
-    torch.utils.checkpoint,
-    f"{_GENERATOR}_impl" if hasattr(torch.utils.checkpoint, f"{_GENERATOR}_impl") else _GENERATOR,
-)
+_IS_INHERITED = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+FUNCTION_BASE: Any = _found("autograd.function._SingleLevelFunction" if _IS_INHERITED else "autograd.Function")
+#: The function in `torch.utils.checkpoint` that begins a non-reentrant checkpoint.
+CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator"
+CHECKPOINT_GENERATOR += "_impl" if hasattr(torch.utils.checkpoint, f"{CHECKPOINT_GENERATOR}_impl") else ""
 _TABLES = (dict, OrderedDict)
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
+_Context = Callable[[], AbstractContextManager[Any]]
+
+#: The function modes of this thread, the one that sees a call first at the end.
+active_modes: Callable[[], list[TorchFunctionMode]] = _found("overrides._get_current_function_mode_stack", list)
+without_top_mode: _Context = _found("overrides._pop_mode_temporarily")
+without_modes: _Context = _found("_C.DisableTorchFunction", nullcontext)
+top_dispatch_mode: Callable[[], object] = _found("utils._python_dispatch._get_current_dispatch_mode")
+without_top_dispatch_mode: _Context = _found("utils._python_dispatch._pop_mode_temporarily")
+#: Only for plain tensors: it turns off the dispatch of subclasses too.
+without_dispatch_modes: _Context = _found("_C._DisableTorchDispatch", nullcontext)
+#: Activates a mode for the rest of the current node of a backward pass, after which autograd resets the modes.
+push_dispatch_mode: Callable[[TorchDispatchMode], None] = _found("_C._push_on_torch_dispatch_stack")
+#: Whether `vmap`, `grad` or another `torch.func` transform is running.
+in_function_transform: Callable[[], bool] = _found("_C._are_functorch_transforms_active", bool)
+running_backward_node: Callable[[], Any] = _found("_C._current_autograd_node")
+fused_copy: Callable[[Sequence[Tensor], Sequence[Tensor]], None] = _found("_foreach_copy_")
+
+creation_order: Callable[[Any], int] = methodcaller("_sequence_nr")
+view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
+hooks_that_take_keywords: Callable[[nn.Module], dict[Any, bool]] = attrgetter("_forward_pre_hooks_with_kwargs")
 
 
 def lacking_for_tracing() -> str | None:
@@ -49,7 +66,7 @@ def lacking_for_tracing() -> str | None:
         "utils._python_dispatch._get_current_dispatch_mode utils._python_dispatch._pop_mode_temporarily "
         "_C.DisableTorchFunction _C._DisableTorchDispatch _C._are_functorch_transforms_active _C._FunctionBase "
         "_C._push_on_torch_dispatch_stack _C._current_autograd_node _C._has_storage _C._storage_address "
-        f"_C._jit_get_schemas_for_operator utils.checkpoint.{NON_REENTRANT_CHECKPOINT[1]}"
+        f"_C._jit_get_schemas_for_operator utils.checkpoint.{CHECKPOINT_GENERATOR}"
     )
     return next((f"torch.{path}" for path in needed.split() if _found(path) is None), None)
 
@@ -61,6 +78,15 @@ def plain_name(name: str) -> str:
 
 def parameters_by_name(model: nn.Module) -> dict[str, Tensor]:
     return {plain_name(name): tensor for name, tensor in model.named_parameters()}
+
+
+def buffers_by_name(model: nn.Module) -> dict[str, Tensor]:
+    return {plain_name(name): tensor for name, tensor in model.named_buffers()}
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor: no subclass of a library's, and neither sparse nor nested."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
@@ -78,10 +104,6 @@ def norms_on_host(tensors: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[
     return list(map(Tensor.item, parts)) if parts[0].is_cpu else torch.stack(parts).tolist()
 
 
-def fused_copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    _torch._foreach_copy_(targets, sources)
-
-
 def version(tensor: Tensor) -> int:
     """A count that rises with each in-place edit. Inference tensors have none."""
     try:
@@ -90,17 +112,10 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
-
-
 def memory_owner(tensor: Tensor) -> object:
     """An object that all tensors over the same memory have in common."""
-    if (
-        type(tensor) in (Tensor, nn.Parameter)
-        and _torch._C._has_storage(tensor)
-        and (tensor.is_cpu or tensor.device.type != "lazy")
-    ):
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and _torch._C._has_storage(tensor)
+    if is_plain and (tensor.is_cpu or tensor.device.type != "lazy"):
         return tensor.untyped_storage()
     return tensor if tensor._base is None else tensor._base
 
@@ -151,28 +166,8 @@ def is_pointwise(op: str) -> bool:
     return any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
-def active_modes() -> list[TorchFunctionMode]:
-    """The function modes of this thread, the one that sees a call first at the end."""
-    return cast(list[TorchFunctionMode], _torch.overrides._get_current_function_mode_stack())
-
-
-def without_top_mode() -> AbstractContextManager[Any]:
-    return cast(AbstractContextManager[Any], _torch.overrides._pop_mode_temporarily())
-
-
-without_modes: Callable[[], AbstractContextManager[Any]] = _found("_C.DisableTorchFunction", nullcontext)
-
-
-#: Whether `vmap`, `grad` or another `torch.func` transform is running.
-in_function_transform: Callable[[], bool] = _found("_C._are_functorch_transforms_active", bool)
-
-
 def raw_apply(function: type, *args: Any, **kwargs: Any) -> Any:
     return _torch._C._FunctionBase.__dict__["apply"](function, *args, **kwargs)
-
-
-def creation_order(node: Any) -> int:
-    return int(node._sequence_nr())
 
 
 def lacks_derivative(error: BaseException) -> bool:
@@ -180,9 +175,8 @@ def lacks_derivative(error: BaseException) -> bool:
 
     torch raises a plain `RuntimeError` for each, so its wording is all that there is to go by.
     """
-    return isinstance(error, RuntimeError) and any(
-        sign in str(error) for sign in ("derivative for", "none of output has", "does not require grad")
-    )
+    signs = ("derivative for", "none of output has", "does not require grad")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
 def function_of(node: Any) -> type | None:
@@ -190,35 +184,18 @@ def function_of(node: Any) -> type | None:
     return cast(type | None, getattr(node, "_forward_cls", None))
 
 
-def has_dispatch_mode() -> bool:
-    return _torch.utils._python_dispatch._get_current_dispatch_mode() is not None
-
-
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
-
-
 def registries(attributes: dict[str, Any]) -> list[dict[str, Any]]:
     """The tables in a module's `__dict__` whose entries look like attributes."""
-    return [
-        attributes[name] for name in ("_parameters", "_buffers", "_modules") if type(attributes.get(name)) in _TABLES
-    ]
+    names = ("_parameters", "_buffers", "_modules")
+    return [attributes[name] for name in names if type(attributes.get(name)) in _TABLES]
 
 
 def forward_hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
     return {name: vars(module)[name] for name in ("_forward_pre_hooks", "_forward_hooks")}
-
-
-def hooks_that_take_keywords(module: nn.Module) -> dict[Any, bool]:
-    return module._forward_pre_hooks_with_kwargs
 
 
 class DispatchMode(TorchDispatchMode):
@@ -230,27 +207,6 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
-
-
-#: Only for plain tensors: it turns off the dispatch of subclasses too.
-without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _found("_C._DisableTorchDispatch", nullcontext)
-
-
-def push_dispatch_mode(mode: TorchDispatchMode) -> None:
-    """Activate a mode for the rest of the current node of a backward pass, after which autograd resets the modes."""
-    _torch._C._push_on_torch_dispatch_stack(mode)
-
-
-def is_top_dispatch_mode(mode: TorchDispatchMode) -> bool:
-    return _torch.utils._python_dispatch._get_current_dispatch_mode() is mode
-
-
-def without_top_dispatch_mode() -> AbstractContextManager[Any]:
-    return cast(AbstractContextManager[Any], _torch.utils._python_dispatch._pop_mode_temporarily())
-
-
-def running_backward_node() -> Any:
-    return _torch._C._current_autograd_node()
 
 
 def schemas_named(name: str) -> list[Any]:

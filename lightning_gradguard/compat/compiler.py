@@ -7,15 +7,12 @@ from contextlib import nullcontext
 from typing import Any, TypeVar, cast
 
 import torch
-import torch.utils.checkpoint
 from torch import nn
 
 from lightning_gradguard.compat import _found, _torch
 from lightning_gradguard.compat.interpreter import SharedSwitch
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-
-
 _COND = _found("ops.higher_order.cond")
 
 

@@ -1,11 +1,13 @@
 """Traces one step without a Trainer."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
 from torch import Tensor, nn
 
-from lightning_gradguard.diagnosis.fabric import as_fabrics_backward
+from lightning_gradguard.compat.interpreter import SharedSwitch
 from lightning_gradguard.diagnosis.saved_step import SavedStep
 from lightning_gradguard.engine import bad_step_file
 from lightning_gradguard.engine.engine import Engine
@@ -16,6 +18,8 @@ from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.replay.rng import RandomState
 from lightning_gradguard.replay.runner import Run
+
+_FLAG = "_in_fabric_backward"
 
 
 def diagnose(
@@ -52,9 +56,8 @@ def diagnose(
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module, got {type(model).__name__}")
     if not callable(step) and not isinstance(step, (str, os.PathLike)):
-        raise TypeError(
-            f"`step` must be a function that returns the loss, such as `lambda: model(x).sum()`, got {step!r}"
-        )
+        example = "lambda: model(x).sum()"
+        raise TypeError(f"`step` must be a function that returns the loss, such as `{example}`, got {step!r}")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("`model` has lazy parameters that are not initialised yet; run one forward pass first")
     options, state = Options(ignore=ignore, disable=disable), GuardState()
@@ -81,5 +84,17 @@ class _OneStep(Host):
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
             raise TypeError(f"`step` must return the loss as a tensor with one element, got {got}")
-        with as_fabrics_backward():
+        with _as_fabrics_backward():
             run.backward(loss)
+
+
+@SharedSwitch
+@contextmanager
+def _as_fabrics_backward() -> Iterator[None]:
+    """Fabric's modules refuse a backward pass without the flag that `fabric.backward` sets, in either package."""
+    with ExitStack() as stack:
+        for name in ("lightning.fabric.wrappers", "lightning_fabric.wrappers"):
+            if hasattr(wrappers := sys.modules.get(name), _FLAG):
+                stack.callback(setattr, wrappers, _FLAG, getattr(wrappers, _FLAG))
+                setattr(wrappers, _FLAG, True)
+        yield

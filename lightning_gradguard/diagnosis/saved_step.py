@@ -28,8 +28,7 @@ class SavedStep(Host):
         if not hasattr(model, "training_step"):
             raise TypeError(f"a saved step needs the LightningModule that made it, got a {type(model).__name__}")
         self.model, self._saved = model, saved
-        buffers = {compat.plain_name(name): buffer for name, buffer in model.named_buffers()}
-        self._tensors = compat.parameters_by_name(model) | buffers
+        self._tensors = compat.parameters_by_name(model) | compat.buffers_by_name(model)
         for name in sorted(self._tensors.keys() ^ saved.tensors.keys()):
             owner = "the file" if name in saved.tensors else "this one"
             raise ValueError(f"the saved step is of another model: only {owner} has `{name}`")
@@ -66,11 +65,10 @@ class SavedStep(Host):
             run.label(named_tensors(batch, "batch"))
         self._connect(run)
         autocast = torch.autocast(self.device.type, saved.autocast) if saved.autocast else nullcontext()
+        step = partial(model.training_step, *([iter(args)] if saved.takes_iterator else args))
         with suppress(CaughtUp):
             with autocast:
-                loss = loss_of(
-                    run.forward(partial(model.training_step, *([iter(args)] if saved.takes_iterator else args)))
-                )
+                loss = loss_of(run.forward(step))
             if not saved.optimizers and loss is not None:
                 run.backward(loss, saved.loss_scale)
 
@@ -81,15 +79,11 @@ class SavedStep(Host):
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
             run.backward(loss, saved.loss_scale, *args, **kwargs)
 
-        groups: list[Any] = [
-            SimpleNamespace(
-                param_groups=[{"params": [parameters[name] for name in names if name in parameters], "lr": 0.0}],
-                defaults={},
-                state={},
-            )
-            for names in saved.optimizers or [[]]
-        ]
-        optimizers = [InertOptimizer(each, run.shield.stand_ins, step) for each in groups]
+        optimizers = []
+        for names in saved.optimizers or [[]]:
+            group = {"params": [parameters[name] for name in names if name in parameters], "lr": 0.0}
+            original: Any = SimpleNamespace(param_groups=[group], defaults={}, state={})
+            optimizers.append(InertOptimizer(original, run.shield.stand_ins, step))
         epoch, global_step, _, rank = saved.position
         self.model.trainer = SimpleNamespace(
             current_epoch=epoch,

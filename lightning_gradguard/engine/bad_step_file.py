@@ -57,7 +57,7 @@ def serialized(host: Host, index: ParameterIndex, window: StepWindow, step: Step
     except (pickle.PickleError, TypeError, AttributeError, RuntimeError) as error:
         raise UnsaveableError("the batch holds more than tensors, numbers, text, lists, tuples and dicts") from error
     before = window.backup.buffers_before() if window.backup is not None else {}
-    buffers = {compat.plain_name(name): before.get(id(buffer), buffer) for name, buffer in host.model.named_buffers()}
+    buffers = {name: before.get(id(buffer), buffer) for name, buffer in compat.buffers_by_name(host.model).items()}
     saved = BadStep(
         tensors={name: _on_host(tensor) for name, tensor in (index.by_name | buffers).items()},
         frozen=[name for name, tensor in index.by_name.items() if not host.is_trainable(tensor)],
@@ -66,11 +66,9 @@ def serialized(host: Host, index: ParameterIndex, window: StepWindow, step: Step
         takes_iterator=takes_iterator,
         rng=step.rng.to_plain(),
         position=[step.position.epoch, host.position.step, step.position.batch_idx, host.ranks.rank],
-        autocast=host.autocast_dtype(),
+        autocast=host.can.autocast,
         loss_scale=loss_scale,
-        optimizers=[list(index.held_by(each).names) for each in host.optimizers]
-        if host.can.manual_optimization
-        else [],
+        optimizers=[list(index.held_by(each).names) for each in host.optimizers if host.can.manual_optimization],
         optimizer_steps=len(step.optimizer_steps),
     )
     return _saved({"format_version": FORMAT_VERSION, **vars(saved)})

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from torch.optim import LBFGS
 
 from lightning_gradguard import policies
@@ -12,7 +14,6 @@ from lightning_gradguard.engine import bad_step_file, gradients
 from lightning_gradguard.engine.host import Host, Ranks
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.parameters import ParameterIndex
-from lightning_gradguard.engine.redo import true_gradients
 from lightning_gradguard.engine.replays import Replayer
 from lightning_gradguard.engine.reporter import Reporter
 from lightning_gradguard.engine.state import GuardState
@@ -20,11 +21,13 @@ from lightning_gradguard.engine.steps import StepWindow
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.repair.active import Repair
 from lightning_gradguard.repair.patcher import SAFE_BACKWARD
-from lightning_gradguard.replay.runner import NoReplay
+from lightning_gradguard.replay.runner import NoReplay, Replay, Run
 from lightning_gradguard.report import text
 from lightning_gradguard.report.console import say
-from lightning_gradguard.report.drafts import PlannedDraft
+from lightning_gradguard.report.text import PlannedDraft
 
+# Compiled kernels in half precision differ from the eager ones of a replay by about this much.
+_RELATIVE_MARGIN, _ABSOLUTE_MARGIN = 1e-2, 1e-6
 _SKIPPED = "skipped: this step changes no weight, optimizer state or buffer"
 _LET_THROUGH = "not skipped: NaN reaches the weights with this step, so later checkpoints are spoilt"
 _MADE_SAFE = "repaired: unused elements now add exactly zero to the gradient here, and this step"
@@ -126,16 +129,10 @@ class BadSteps:
         self, drafts: list[PlannedDraft], names: list[str], reading: Gradients, ranks: Ranks
     ) -> tuple[list[PlannedDraft], bool]:
         """The drafts, with their repairs if those cure the step; and whether the step itself was saved."""
-        repairs = [
-            Repair(
-                SAFE_BACKWARD, list(draft.parameters), [], draft.plan.sites, text.short_location(cause), verified=True
-            )
-            for draft in drafts
-            if (cause := draft.finding.cause) is not None and draft.plan.sites
-        ]
-        if len(repairs) < len(drafts):
+        if not all(draft.plan.sites for draft in drafts):
             return drafts, False
-        grads = true_gradients(self.host, self.replayer, self.window.steps, names, repairs)
+        repairs = [replace(draft.repair_by(SAFE_BACKWARD), verified=True) for draft in drafts]
+        grads = self._true_gradients(names, repairs)
         # The new gradients are averaged over all ranks, so that takes all of them.
         is_whole = ranks.size == self.host.ranks.size and self.window.holds_all_of(reading.optimizer)
         fails, is_untested, is_lost = ranks.highest([grads is None, isinstance(grads, NoReplay), not is_whole])
@@ -148,6 +145,35 @@ class BadSteps:
             return drafts, False
         gradients.overwrite(self.host, reading, grads)
         return drafts, True
+
+    def _true_gradients(self, names: list[str], repairs: list[Repair]) -> dict[str, Tensor | None] | NoReplay | None:
+        """This rank's gradients for `names` from a replay with the repairs, or None if those do not cure them."""
+        host, replays = self.host, list[Replay]()
+        for step in self.window.steps:
+            if isinstance(replay := self.replayer.of(step, for_use=True), NoReplay):
+                return replay
+            replays.append(replay)
+
+        def all_batches(run: Run) -> None:
+            # Behind one shield, so that the gradients add up, and are cleared or clipped, as in the real step.
+            for replay in replays:
+                with replay.rng.rewound():
+                    replay.step(run)
+
+        outcome = replace(replays[-1], step=all_batches).attempt(lambda: self.replayer.with_repairs(*repairs))
+        if isinstance(outcome, NoReplay):
+            return outcome
+        if outcome.nonfinite(names) or not all(name in outcome.grads for name in names):
+            return None
+        # A replay that computes another loss gives the gradient of another step.
+        if outcome.losses and (real := [loss.detach() for step in self.window.steps for loss in step.losses]):
+            # Under manual optimization the guard sees a loss only once it is scaled.
+            replayed = outcome.losses[-1] * (gradients.loss_scale(host) if host.can.manual_optimization else 1.0)
+            if not torch.allclose(replayed.float(), real[-1].float(), _RELATIVE_MARGIN, _ABSOLUTE_MARGIN):
+                return None
+        grads = {name: outcome.grads[name] for name in names}
+        # One of several ranks may well have no gradient for a parameter. A single one has failed to reach it.
+        return grads if host.ranks.size > 1 or all(grad is not None for grad in grads.values()) else None
 
     def _with_action(self, draft: PlannedDraft, policy: str, is_redone: bool) -> PlannedDraft:
         if policy in policies.ENDING:

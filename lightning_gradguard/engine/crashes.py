@@ -20,7 +20,7 @@ from lightning_gradguard.findings import GradientError
 from lightning_gradguard.replay.reach import is_users
 from lightning_gradguard.replay.runner import NoReplay
 from lightning_gradguard.replay.signals import deferred_signals
-from lightning_gradguard.report.drafts import PlannedDraft
+from lightning_gradguard.report.text import PlannedDraft
 
 # Ranks in one step are seconds apart at most, unless one of them is waiting in a collective.
 _SECONDS_APART = 20.0
@@ -83,11 +83,9 @@ class Crashes:
         self.window.current.fails_in_backward = crash in (Crash.LOSS_WITHOUT_GRAPH, Crash.NO_DERIVATIVE)
         try:
             with deferred_signals():
-                items = self.pipeline.collect(lambda check: check.on_crash(self.view, crash))
-                items = self.pipeline.decided(self.pipeline.proved(items))
+                return self.pipeline.drafts_of(self.pipeline.collect(lambda check: check.on_crash(self.view, crash)))
         finally:
             self.replayer.release()
-        return [item for item in items if isinstance(item, PlannedDraft)]
 
     def _hand_on(self, drafts: list[PlannedDraft]) -> None:
         self.pipeline.pending += drafts
@@ -96,9 +94,7 @@ class Crashes:
     def _report_alone(self, drafts: list[PlannedDraft], may_end: bool = True) -> None:
         """The run is going to crash. Whichever rank gets here first speaks for those that follow."""
         speaker = self.host.ranks.first_to(self._event)
-        drafts = [
-            replace(each.amended(action=None), repair=None, outcome=None) if each.repair else each for each in drafts
-        ]
+        drafts = [replace(d.amended(action=None), repair=None, outcome=None) if d.repair else d for d in drafts]
         self.pipeline.publish([draft.amended(rank=speaker) for draft in drafts], speaker, may_end)
 
     def _repaired_gradients(self, drafts: list[PlannedDraft]) -> dict[str, Tensor | None] | None:
@@ -119,9 +115,7 @@ def _ends_fit(draft: PlannedDraft) -> bool:
 
 def _may_be_about_nan(error: BaseException) -> bool:
     """Checks of a value raise these. Running the step again after any other error would only waste time or memory."""
-    if not isinstance(error, Exception) or isinstance(
-        error, (GradientError, torch.OutOfMemoryError, NotImplementedError)
-    ):
+    if isinstance(error, (GradientError, torch.OutOfMemoryError, NotImplementedError)):
         return False
     is_usual = isinstance(error, (ValueError, RuntimeError, AssertionError, ArithmeticError))
-    return is_usual or type(error) is Exception or is_users(type(error))
+    return is_usual or type(error) is Exception or (isinstance(error, Exception) and is_users(type(error)))

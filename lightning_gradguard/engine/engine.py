@@ -14,15 +14,14 @@ from lightning_gradguard.checks.base.schedule import Need
 from lightning_gradguard.checks.base.view import Gradients, Replayed
 from lightning_gradguard.compat import compiler
 from lightning_gradguard.engine.bad_steps import BadSteps
-from lightning_gradguard.engine.clock import Clock
 from lightning_gradguard.engine.crashes import Crashes
+from lightning_gradguard.engine.gradients import GradientReader
 from lightning_gradguard.engine.host import ALONE, Host
 from lightning_gradguard.engine.optimizer_steps import OptimizerSteps
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.parameters import ParameterIndex
 from lightning_gradguard.engine.pipeline import Pipeline
-from lightning_gradguard.engine.planning import Planner
-from lightning_gradguard.engine.readings import GradientReader
+from lightning_gradguard.engine.planning import Clock, Planner
 from lightning_gradguard.engine.repairs import Repairer
 from lightning_gradguard.engine.replays import Replayer
 from lightning_gradguard.engine.reporter import Reporter
@@ -36,9 +35,7 @@ from lightning_gradguard.record.intercept import Interceptor, run_under
 from lightning_gradguard.record.nodes import cannot_backward
 from lightning_gradguard.record.places import remember_user_source
 from lightning_gradguard.replay.rng import RandomState
-from lightning_gradguard.replay.runner import NoReplay, Replay
 from lightning_gradguard.replay.signals import deferred_signals
-from lightning_gradguard.report.drafts import PlannedDraft
 from lightning_gradguard.weights import find_copies, fingerprints
 
 
@@ -70,9 +67,8 @@ class Engine:
         kinds = [kind for kind in checks.CHECKS if not all(map(options.is_off, kind.symptoms.values()))]
         self._checks = own = [kind(state.checks.setdefault(kind.name, kind.state_type())) for kind in kinds]
         self._bad_steps = bad_steps = BadSteps(host, options, state, index, window, replayer, reporter)
-        self._pipeline = pipeline = Pipeline(
-            host, options, state, own, replayer, repairer, reporter, bad_steps, on_change
-        )
+        pipeline = Pipeline(host, options, state, own, replayer, repairer, reporter, bad_steps, on_change)
+        self._pipeline = pipeline
         self._planner = planner = Planner(host, state.clock, own, view, replayer)
         self._crashes = crashes = Crashes(host, view, window, replayer, pipeline)
         reader = GradientReader(host, index)
@@ -88,25 +84,16 @@ class Engine:
         """Run the host's step as a recorded replay, and return all that it shows. Nothing is published."""
         step = self._window.begin((), self._host.position, is_probe=True)
         step.rng = rng or step.rng
-        replay, pipeline = self._replayer.for_record(step, None), self._pipeline
-        assert isinstance(replay, Replay)
         with deferred_signals(), without_full_collections():
-            recorded = replay.recorded(nonfinite=True, is_first_run=True)
-            assert not isinstance(recorded, NoReplay)
-            record, outcome = recorded
-            assert outcome is not None
-            replayed = Replayed(record, outcome.verdicts)
+            replayed, pipeline = self._view.replayed(step, nonfinite=True, is_first_run=True), self._pipeline
+            assert isinstance(replayed, Replayed)
             # An error of a check is passed on, or it would look like a model without a fault.
-            items = [
-                item
-                for check in self._checks
-                for item in pipeline.accepted(check, check.diagnose(self._view, replayed))
-            ]
-            drafts = [item for item in pipeline.decided(pipeline.proved(items)) if isinstance(item, PlannedDraft)]
+            parts = [pipeline.accepted(check, check.diagnose(self._view, replayed)) for check in self._checks]
+            drafts = pipeline.drafts_of([*chain(*parts)])
         self._replayer.release()
         release_graphs()
-        if outcome.backward_error is not None and not any(draft.stops_backward for draft in drafts):
-            raise outcome.backward_error
+        if replayed.backward_error is not None and not any(draft.stops_backward for draft in drafts):
+            raise replayed.backward_error
         return [self._reporter.worded(draft, with_position=False) for draft in drafts if not draft.is_meant]
 
     def start(self) -> None:
@@ -125,10 +112,8 @@ class Engine:
             self._reporter.say_once(f"gradients and weights are checked, but no line is named or repaired: {why}")
         for option, patterns in self._options.globs().items():
             for pattern in policies.unmatched(patterns, names):
-                self._reporter.say_once(
-                    f"the glob {pattern!r} in `{option}` matches no parameter; "
-                    f"their names look like {next(iter(names), '')!r}"
-                )
+                hint = f"their names look like {next(iter(names), '')!r}"
+                self._reporter.say_once(f"the glob {pattern!r} in `{option}` matches no parameter; {hint}")
 
     def run_step(self, function: Callable[..., Any], args: tuple[Any, ...], takes_iterator: bool = False) -> Any:
         """Call the user's step, recorded and repaired as needed. `args[0]` is its batch, or an iterator of batches."""
@@ -162,7 +147,7 @@ class Engine:
         if self._is_manual:
             self._window.note_loss(loss)
         is_first, self._is_first_backward = self._is_first_backward, False
-        if (not loss.requires_grad or (is_first and cannot_backward(loss))) and self._host.needs_loss_gradient():
+        if (not loss.requires_grad or (is_first and cannot_backward(loss))) and self._host.can.needs_loss_gradient:
             self._is_ordinary = False
             self._crashes.rescue_loss(loss)
 
@@ -243,8 +228,8 @@ class Engine:
             # A rank may have died, so there is no collective.
             pipeline.publish(pipeline.pending, ranks.first_to("end") if pipeline.pending else 0, may_end=False)
             pipeline.publish(items, may_end=False)
-        if completed and not self._window.has_seen_optimizer_step:
-            self._reporter.say_once(self._host.advice_on_unseen_steps())
+        if completed and not state.clock.steps_of:
+            self._reporter.say_once(f"no gradient was checked, since {self._host.terms.no_step_seen}")
         idle = self._index.untrained().union(*self._steps.without_gradient.values()) - state.trained_elsewhere
         subjects = [check.subject for check in self._checks if check.subject and self._options.reports(check)]
         self._reporter.summarize(subjects, idle, completed)

@@ -1,4 +1,4 @@
-"""The findings of a run, one for each cause, and the one rule for what is news."""
+"""The findings of a run, one for each cause: which drafts are the same one, and the one rule for what is news."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_gradguard import policies
 from lightning_gradguard.findings import CauseKey, Finding, Symptom, cause_key, to_plain
+from lightning_gradguard.report.text import PlannedDraft
 from lightning_gradguard.stored import parsed
 
 # Findings are keyed by source line or by parameter, so only generated code can come near this.
@@ -29,11 +30,32 @@ def key_of(finding: Finding, holder: str | None) -> tuple[object, ...]:
     if finding.cause is None:
         return finding.severity, group, None if group.startswith("nonfinite") else finding.parameters
     # A divergence may first show as the NaN that it ends in.
-    return (
-        finding.severity,
-        "divergence" if finding.cause.kind == "divergence" else group,
-        cause_key(finding.cause, holder),
-    )
+    group = "divergence" if finding.cause.kind == "divergence" else group
+    return finding.severity, group, cause_key(finding.cause, holder)
+
+
+def merged(drafts: Iterable[PlannedDraft]) -> list[PlannedDraft]:
+    """One draft for each cause, from the first rank that has one. The warnings come first."""
+    drafts = list(drafts)
+    from_outside = {draft.finding.symptom for draft in drafts if draft.is_from_outside}
+    drafts = [draft for draft in drafts if from_outside.isdisjoint(draft.explains)]
+    explaining = [draft for draft in drafts if draft.explains and not draft.is_meant]
+    causes = [draft for draft in drafts if draft.is_warning and draft.finding.cause is not None]
+
+    def gives_way(draft: PlannedDraft) -> bool:
+        if any(other.check != draft.check and draft.finding.symptom in other.explains for other in explaining):
+            return True
+        # A rank that found no cause says so, in case no other has found one either.
+        explained = {name for other in causes if other.check == draft.check for name in other.parameters}
+        return draft.is_warning and draft.finding.cause is None and not explained.isdisjoint(draft.parameters)
+
+    by_key: dict[object, PlannedDraft] = {}
+    for draft in sorted((draft for draft in drafts if not gives_way(draft)), key=lambda draft: not draft.is_warning):
+        key = key_of(draft.finding, draft.holder) if draft.is_warning else id(draft)
+        first = by_key.setdefault(key, draft)
+        if first.check == draft.check:
+            by_key[key] = first.amended(parameters=tuple(dict.fromkeys(first.parameters + draft.parameters)))
+    return list(by_key.values())
 
 
 def _group(symptom: Symptom) -> Symptom:
@@ -86,13 +108,9 @@ class FindingLog:
                 entry.recovered.update(entry.finding.parameters if names is None else names)
                 entry.is_open &= not entry.recovered.issuperset(entry.finding.parameters)
 
-    def warning_for(self, cause: CauseKey, symptom: Symptom) -> Finding | None:
+    def warning_for(self, cause: CauseKey, symptom: Symptom, only_open: bool = False) -> Finding | None:
         entry = self._entry(("warning", _group(symptom), cause))
-        return entry.finding if entry else None
-
-    def open_warning(self, cause: CauseKey, symptom: Symptom) -> Finding | None:
-        entry = self._entry(("warning", _group(symptom), cause))
-        return entry.finding if entry and entry.is_open else None
+        return entry.finding if entry and (entry.is_open or not only_open) else None
 
     def open_findings(self) -> list[Finding]:
         return [entry.finding for entry in self._entries if entry.is_open]

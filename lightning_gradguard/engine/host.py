@@ -1,45 +1,21 @@
 """What the engine needs from a training loop. A new host implements `Host`, and calls the methods of `Engine`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_gradguard.checks.base.view import Position, Scheduler, Terms
+from lightning_gradguard.checks.base.view import Capabilities, Position, Scheduler, Terms
 from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.replay.runner import Run
 from lightning_gradguard.verdicts import Reading, read
 
 _T = TypeVar("_T")
 _GRAD = attrgetter("grad")
-
-
-@dataclass(frozen=True)
-class Capabilities:
-    """What a strategy lets the guard do. The defaults are those of one process with ordinary parameters."""
-
-    #: The library that keeps flattened parameters of its own. They can be read, but not traced or repaired.
-    flat_parameters: str | None = None
-    #: Whether each rank holds only a part of the parameters, so that a replay needs them gathered.
-    sharded: bool = False
-    #: Whether an optimizer step can be held back.
-    skips_steps: bool = True
-    #: Whether the strategy scales the loss and drops the steps that overflow, with no `GradScaler` to ask.
-    hides_loss_scale: bool = False
-    #: Whether the user's step runs its own backward passes and optimizer steps.
-    manual_optimization: bool = False
-    #: Whether the set of parameters that get a gradient has to stay what it was in the first step.
-    fixed_graph: bool = False
-    #: A clause on what a replay would change for good, if anything. A guard that only warns then does without one.
-    replay_disturbs: str | None = None
-    #: What to tell the user about these limits when the fit begins.
-    notice: str | None = None
 
 
 class Ranks:
@@ -115,27 +91,12 @@ class Host(Protocol):
         """The folder of this run's logs. Every rank must call it."""
         return None
 
-    def advice_on_unseen_steps(self) -> str:
-        """What to tell a user whose optimizer steps never reached the engine."""
-        return "no gradient was checked, since no optimizer step was seen"
-
     def scheduler_of(self, optimizer: Optimizer) -> Scheduler | None:
         return None
-
-    def autocast_dtype(self) -> torch.dtype | None:
-        """The dtype of the autocast that the loop puts around a step, if it does."""
-        return None
-
-    def clips_gradients(self) -> bool:
-        return False
 
     def is_accumulating(self) -> bool:
         """Whether the step that is about to run is known to end without an optimizer step."""
         return False
-
-    def needs_loss_gradient(self) -> bool:
-        """Whether the backward pass fails on a loss that has no gradient."""
-        return True
 
     def is_toggled(self, parameter: Tensor) -> bool:
         """Whether the loop itself has set its `requires_grad`, for the turn of one optimizer."""

@@ -38,12 +38,9 @@ def _from_version_2(old: Mapping[str, Any]) -> dict[str, Any]:
     stepped = dict.fromkeys(old["growths"], step) | {key: n + 1 for key, n in progress.get("steps_of", {}).items()}
     return {
         **{key: old[key] for key in ("findings", "repairs", "edits", "copies", "trained_elsewhere", "skipped_steps")},
-        "redone_steps": 0,
-        "skips_in_a_row": {},
-        "has_saved_bad_step": False,
-        **renamed(
-            redone_steps="redone_steps", skips_in_a_row="skips_in_a_row", has_saved_bad_step="has_saved_bad_step"
-        ),
+        "redone_steps": progress.get("redone_steps", 0),
+        "skips_in_a_row": progress.get("skips_in_a_row", {}),
+        "has_saved_bad_step": progress.get("has_saved_bad_step", False),
         "version": 3,
         "clock": {"step": step, "steps_of": stepped, "next_record": schedule.next_record(step - 1)},
         "habits": renamed(edits_batch="edits_batch", draws_on_host="draws_on_host"),

@@ -11,12 +11,11 @@ from torch.optim import Optimizer
 from lightning_gradguard import compat
 from lightning_gradguard.checks.base.view import Gradients
 from lightning_gradguard.engine import gradients
+from lightning_gradguard.engine.gradients import UNREADABLE, GradientReader
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.parameters import ParameterIndex
-from lightning_gradguard.engine.readings import UNREADABLE, GradientReader
-from lightning_gradguard.metrics import GradientHealth, count_into
 from lightning_gradguard.report.history import History, bands_of, module_of
-from lightning_gradguard.verdicts import MISSING, NONFINITE
+from lightning_gradguard.verdicts import MISSING, NONFINITE, shares_of
 
 
 class ModuleStats:
@@ -34,8 +33,6 @@ class ModuleStats:
         self._bands = bands_of(modules, max_modules)
         self._row_of = {module: row for row, module in enumerate(modules)}
         self._rows: dict[int, tuple[tuple[str, ...], NDArray[np.intp]]] = {}
-        # The verdicts are the same on every rank already, so there is nothing to sync.
-        self._health = GradientHealth(sync_on_compute=False)
         self._counts = np.zeros(4, np.int64)
         # One more row collects the optimizer's parameters that are not the model's.
         self._squares = np.zeros(len(modules) + 1)
@@ -72,11 +69,9 @@ class ModuleStats:
 
     def values(self, reset: bool) -> dict[str, float]:
         """The shares since the last reset, and the latest norms."""
-        count_into(self._health, self._counts.tolist())
-        self._counts[:] = 0
-        values = {name: float(share) for name, share in self._health.compute().items()}
+        values = {name: float(share) for name, share in shares_of(torch.from_numpy(self._counts)).items()}
         if reset:
-            self._health.reset()
+            self._counts[:] = 0
             self.is_fresh = False
         values["norm"] = float(np.sqrt(self._squares.sum()))
         for label, band in self._bands.items():

@@ -15,12 +15,12 @@ from lightning_gradguard.checks.base.schedule import Need
 from lightning_gradguard.checks.base.view import Gradients
 from lightning_gradguard.engine import gradients
 from lightning_gradguard.engine.crashes import Crashes
+from lightning_gradguard.engine.gradients import UNREADABLE, GradientReader
 from lightning_gradguard.engine.host import ALONE, Host, Ranks, key_of
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.parameters import ParameterIndex
 from lightning_gradguard.engine.pipeline import Item, Pipeline
 from lightning_gradguard.engine.planning import Planner
-from lightning_gradguard.engine.readings import UNREADABLE, GradientReader
 from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.repair.patcher import SAFE_BACKWARD
 from lightning_gradguard.verdicts import LIVE, MISSING, NONFINITE, ZERO, are_plain, is_healthy
@@ -75,18 +75,16 @@ class OptimizerSteps:
 
     def before(self, optimizer: Optimizer, losses: list[Tensor], is_ordinary: bool) -> None:
         """`is_ordinary` says that nothing is needed of this step."""
-        healthy = self._healthy.get(id(optimizer))
-        if (
-            is_ordinary
-            and healthy is not None
-            and healthy.skips_reading
-            and is_healthy([*map(_GRAD, self.host.parameters_of(optimizer))], losses, healthy.highest_loss)
-        ):
-            self.state.clock.steps_of[healthy.key] += 1
+        last = self._healthy.get(id(optimizer)) if is_ordinary else None
+        if last and last.skips_reading and is_healthy(self._gradients_of(optimizer), losses, last.highest_loss):
+            self.state.clock.steps_of[last.key] += 1
             self.state.checked_steps += 1
         else:
             self._read(optimizer, losses)
         self.in_batch.append(optimizer)
+
+    def _gradients_of(self, optimizer: Optimizer) -> list[Tensor | None]:
+        return [*map(_GRAD, self.host.parameters_of(optimizer))]
 
     def _read(self, optimizer: Optimizer, losses: list[Tensor]) -> None:
         host, clock, every = self.host, self.state.clock, self.options.every_n_steps
@@ -124,15 +122,11 @@ class OptimizerSteps:
 
     def _own_vote(self, reading: Gradients, needs_look: bool) -> _Vote:
         drops_step, self.crashes.drops_step = self.crashes.drops_step, False
-        were_nonfinite = self.pipeline.bad_steps.weights_are_nonfinite
-        return _Vote(
-            needs_look,
-            needs_replay=needs_look and Need.RECORD in self.planner.wanted and self.pipeline.replayer.is_compiled,
-            drops_step=drops_step,
-            has_nonfinite_gradient=not reading.all_live and NONFINITE in reading.verdicts,
-            has_nonfinite_weights=were_nonfinite
-            and self.index.any_is_nonfinite(self.options.reportable(self.index.by_name)),
-        )
+        needs_replay = needs_look and Need.RECORD in self.planner.wanted and self.pipeline.replayer.is_compiled
+        in_gradients = not reading.all_live and NONFINITE in reading.verdicts
+        in_weights = self.pipeline.bad_steps.weights_are_nonfinite
+        in_weights = in_weights and self.index.any_is_nonfinite(self.options.reportable(self.index.by_name))
+        return _Vote(needs_look, needs_replay, drops_step, in_gradients, in_weights)
 
     def _check(self, reading: Gradients, vote: _Vote, ranks: Ranks) -> None:
         pipeline, items = self.pipeline, list[Item]()
@@ -176,9 +170,8 @@ class OptimizerSteps:
 
     def _ranks_at_bad_step(self, reading: Gradients) -> Ranks:
         """Redoing a step, or saving the guilty rank's, takes all ranks. It is worth waiting for them only once."""
-        if reading.key in self._not_shared or not (
-            self.options.on_nonfinite == SAFE_BACKWARD or self.options.save_bad_step
-        ):
+        takes_all_ranks = self.options.on_nonfinite == SAFE_BACKWARD or self.options.save_bad_step
+        if reading.key in self._not_shared or not takes_all_ranks:
             return ALONE
         epoch, _, batch_idx = self.host.position
         event = f"step/{epoch}/{batch_idx}/{reading.key}/{self.in_batch.count(reading.optimizer)}"
@@ -195,7 +188,5 @@ class OptimizerSteps:
         host = self.host
         # The other ranks wait for a vote, and a library with flat parameters keeps the gradients elsewhere.
         is_alone = host.ranks.size == 1 and host.ddp is None and not host.can.flat_parameters and not self.listeners
-        is_plain = self.options.every_n_steps == 1 and are_plain(
-            [*map(_GRAD, host.parameters_of(reading.optimizer)), *losses]
-        )
+        is_plain = self.options.every_n_steps == 1 and are_plain([*self._gradients_of(reading.optimizer), *losses])
         return _Healthy(reading.key, highest_loss, is_alone and is_plain)

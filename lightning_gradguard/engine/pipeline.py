@@ -12,22 +12,12 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from lightning_gradguard import policies
-from lightning_gradguard.checks.base import Check
-from lightning_gradguard.checks.base.results import (
-    Draft,
-    NonFiniteStep,
-    Notice,
-    Recovered,
-    Results,
-    Traced,
-    TrainedElsewhere,
-    Unchecked,
-    tracing_failed,
-)
+from lightning_gradguard.checks.base import Check, results
+from lightning_gradguard.checks.base.results import Draft, NonFiniteStep, Recovered, Results, Traced, TrainedElsewhere
 from lightning_gradguard.checks.base.view import Gradients
 from lightning_gradguard.engine.bad_steps import BadSteps, TooManySkips
+from lightning_gradguard.engine.finding_log import merged
 from lightning_gradguard.engine.host import ALONE, Host, Ranks
-from lightning_gradguard.engine.merging import merged
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.proving import planned, proofs_of
 from lightning_gradguard.engine.repairs import Repairer
@@ -37,7 +27,7 @@ from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.findings import Finding, GradientError
 from lightning_gradguard.replay.signals import deferred_signals
-from lightning_gradguard.report.drafts import PlannedDraft
+from lightning_gradguard.report.text import PlannedDraft
 
 _T = TypeVar("_T")
 #: What the ranks exchange.
@@ -69,17 +59,17 @@ class Pipeline:
                 for item in self.accepted(check, ask(check)):
                     items.append(item)
             except Exception as error:
-                self.reporter.unchecked.setdefault(check.subject or check.name, tracing_failed(error))
+                self.reporter.unchecked.setdefault(check.subject or check.name, results.tracing_failed(error))
         return items
 
-    def accepted(self, check: Check[Any], results: Results) -> Iterator[Item]:
+    def accepted(self, check: Check[Any], yielded: Results) -> Iterator[Item]:
         """The results that the ranks have to agree on. The others are dealt with here."""
-        for result in results:
+        for result in yielded:
             if isinstance(result, Draft):
                 yield from self._placed(check, result)
-            elif isinstance(result, Notice):
+            elif isinstance(result, results.Notice):
                 self.reporter.say_once(result.message.replace("{}", self.reporter.subject(result.parameters)))
-            elif not isinstance(result, Unchecked):
+            elif not isinstance(result, results.Unchecked):
                 yield result
             elif result.what or self.options.reports(check):
                 self.reporter.unchecked.setdefault(result.what or check.subject, result.why)
@@ -123,6 +113,10 @@ class Pipeline:
             result += self.repairer.tried(standing, replay)
         return result
 
+    def drafts_of(self, items: list[Item]) -> list[PlannedDraft]:
+        """The drafts among the items as this rank alone proves and decides them, for a caller who cannot wait."""
+        return _of_type(PlannedDraft, self.decided(self.proved(items)))
+
     def decided(self, items: list[Item], ranks: Ranks = ALONE, reading: Gradients | None = None) -> list[Item]:
         """The items with the drafts merged, and each with its action. A bad step cannot wait, and is dealt with now."""
         result: list[Item] = [item for item in items if isinstance(item, Recovered | TrainedElsewhere)]
@@ -153,9 +147,8 @@ class Pipeline:
             self.state.trained_elsewhere.update(names)
             subject, optimizers = self.reporter.subject(names), self.host.terms.optimizers
             self.reporter.unchecked[subject] = "trained by something else"
-            self.reporter.say_once(
-                f"something other than {optimizers} trains {subject}, so those gradients go unchecked"
-            )
+            message = f"something other than {optimizers} trains {subject}, so those gradients go unchecked"
+            self.reporter.say_once(message)
         findings = []
         for draft in merged(_of_type(PlannedDraft, items)):
             if not draft.is_warning:
@@ -182,9 +175,8 @@ class Pipeline:
             for finding in self.state.log.retract(repair.treats, line):
                 if self.host.ranks.rank == 0:
                     self.reporter.append(finding)
-                next(each for each in self.checks if finding.symptom in each.symptoms).after_action(
-                    Draft(finding), False
-                )
+                check = next(check for check in self.checks if finding.symptom in check.symptoms)
+                check.after_action(Draft(finding), is_repaired=False)
 
     def _placed(self, check: Check[Any], result: Draft) -> list[PlannedDraft]:
         """The draft at its position, without the parameters that the options exempt; nothing if those are all."""
@@ -192,16 +184,12 @@ class Pipeline:
         names = tuple(self.options.reportable(finding.parameters, option))
         if self.options.is_off(option) or (finding.parameters and not names):
             return []
-        draft = PlannedDraft(**vars(result), check=check.name, option=option).amended(
-            parameters=names,
-            epoch=now.epoch,
-            step=now.step if result.step is None else result.step,
-            batch_idx=now.batch_idx if result.batch_idx is None else result.batch_idx,
-            rank=self.host.ranks.rank,
-        )
-        return [
-            replace(draft, is_meant=True) if finding.cause and finding.cause.kind in self.options.disable else draft
-        ]
+        step = now.step if result.step is None else result.step
+        batch_idx = now.batch_idx if result.batch_idx is None else result.batch_idx
+        if finding.cause is not None and finding.cause.kind in self.options.disable:
+            result = replace(result, is_meant=True)
+        draft = PlannedDraft(**vars(result), check=check.name, option=option).amended(parameters=names)
+        return [draft.amended(epoch=now.epoch, step=step, batch_idx=batch_idx, rank=self.host.ranks.rank)]
 
     def _file(self, draft: PlannedDraft, speaker: int) -> Finding:
         finding = self.reporter.worded(draft)
@@ -215,9 +203,8 @@ class Pipeline:
         earlier = [each for each in self.state.log.findings if each.symptom in ("zero", "missing", "stalled")]
         known = self.state.trained_elsewhere.union(*(each.parameters for each in earlier))
         names = tuple(name for name in draft.parameters if name not in known)
-        is_new = (
-            names if draft.parameters else all(each.proof != draft.finding.proof for each in self.state.log.findings)
-        )
+        is_said = any(each.proof == draft.finding.proof for each in self.state.log.findings)
+        is_new = names if draft.parameters else not is_said
         if is_new and not draft.is_meant:
             self._file(draft.amended(parameters=names), speaker)
 

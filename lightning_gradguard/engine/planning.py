@@ -1,17 +1,43 @@
-"""Decides what is needed of each real step, from the schedule and from what the checks ask for."""
+"""Counts the steps, and decides what is needed of each, from the schedule and from what the checks ask for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_gradguard.checks.base import Check, schedule
 from lightning_gradguard.checks.base.schedule import Need
 from lightning_gradguard.checks.base.view import View
 from lightning_gradguard.compat import compiler
-from lightning_gradguard.engine.clock import Clock
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.replays import Replayer
 from lightning_gradguard.record.recorder import Recorder
+
+
+@dataclass
+class Clock:
+    """The guard's one clock, which is saved with the checkpoint. An optimizer's key is its place in the host's list."""
+
+    #: The optimizer steps that are over. Several in one batch count as one. Until the first, so does each batch that
+    #: the host does not call accumulation, or a loop that never steps would never be looked at.
+    step: int = 0
+    #: The steps that each optimizer has begun, and under `every_n_steps`, how many those were at its last check.
+    steps_of: dict[str, int] = field(default_factory=dict)
+    checked_at: dict[str, int] = field(default_factory=dict)
+    #: The next step that the schedule records.
+    next_record: int = schedule.next_record(0)
+    #: The batches since the last step, and the number that it took, which is all that shows accumulation by hand.
+    batches_since_step: int = 0
+    batches_per_step: int = 1
+
+    @property
+    def expects_step(self) -> bool:
+        """Whether the coming batch ends in an optimizer step, if that takes as many batches as the last one did."""
+        return self.batches_since_step + 1 >= self.batches_per_step
+
+    def tick(self) -> None:
+        self.step += 1
+        self.batches_per_step = self.batches_since_step + 1
+        self.batches_since_step = 0
 
 
 @dataclass
@@ -62,13 +88,10 @@ class Planner:
         if self.is_first_step and not (self.view.may_replay and compiler.may_compile()):
             need |= Need.RECORD if self.clock.step else Need.RECORD | Need.NONFINITE
         self.is_first_step = False
-        if (
-            Need.RECORD not in need
-            or replayer.untraceable
-            or (replayer.is_compiled and Need.EVEN_IF_COMPILED not in need)
-        ):
+        if Need.RECORD not in need or replayer.untraceable:
             return None
-        return Recorder(self.host.model, nonfinite=Need.NONFINITE in need)
+        is_left_to_replay = replayer.is_compiled and Need.EVEN_IF_COMPILED not in need
+        return None if is_left_to_replay else Recorder(self.host.model, nonfinite=Need.NONFINITE in need)
 
     def end_step(self) -> None:
         if Need.RECORD in self.scheduled:

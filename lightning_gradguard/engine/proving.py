@@ -12,7 +12,7 @@ from lightning_gradguard.repair.edits import plan_edits
 from lightning_gradguard.repair.plan import Plan, plan_repair
 from lightning_gradguard.replay.proofs import Proof
 from lightning_gradguard.replay.runner import NoReplay, Replay
-from lightning_gradguard.report.drafts import PlannedDraft
+from lightning_gradguard.report.text import PlannedDraft
 
 
 def proofs_of(drafts: dict[Traced, PlannedDraft], replay: Replay | NoReplay, log: FindingLog) -> dict[Fault, Proof]:
@@ -23,7 +23,7 @@ def proofs_of(drafts: dict[Traced, PlannedDraft], replay: Replay | NoReplay, log
     # A cause that comes again in the same fit, as a bad batch does, is not proved again.
     known = {}
     for traced, draft in drafts.items():
-        warning = log.open_warning(traced.fault.key, draft.finding.symptom)
+        warning = log.warning_for(traced.fault.key, draft.finding.symptom, only_open=True)
         if warning and warning.certainty == "confirmed" and warning.parameters == draft.parameters and warning.proof:
             known[traced.fault] = Proof(warning.certainty, warning.proof)
     try:

@@ -12,12 +12,14 @@ from lightning_gradguard.engine.reporter import Reporter
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.nn import Discretizer
 from lightning_gradguard.record.places import module_of_site
-from lightning_gradguard.repair.active import Repair, applied, end_warmups, set_modes
-from lightning_gradguard.repair.patcher import SAFE_BACKWARD, STRAIGHT_THROUGH, Patcher
-from lightning_gradguard.replay.runner import NoReplay, Replay
-from lightning_gradguard.report import text
-from lightning_gradguard.report.drafts import PlannedDraft
+from lightning_gradguard.repair.active import Repair, applied, set_modes
+from lightning_gradguard.repair.patcher import SAFE_BACKWARD, SOFT, STRAIGHT_THROUGH, Patcher
+from lightning_gradguard.replay.runner import NoReplay, Outcome, Replay
+from lightning_gradguard.report.text import PlannedDraft
 from lightning_gradguard.verdicts import LIVE
+
+_FIXED_GRAPH = "`static_graph=True` does not let DDP take a gradient that its first step lacked"
+_UNCOMPILED = "the training step runs uncompiled while a call site is repaired; edit the source to compile it"
 
 
 class Repairer:
@@ -27,8 +29,9 @@ class Repairer:
         self._host, self._options, self._repairs, self._reporter = host, options, repairs, reporter
         self.patcher = Patcher(host.model)
         repairs[:] = [repair for repair in repairs if self._still_wanted(repair)]
-        #: The repairs from an earlier fit whose sites have yet to run, with the checks that they have had.
-        self._inherited = [(repair, 0) for repair in repairs if repair.verified and repair.sites]
+        #: The repairs from an earlier fit whose sites have yet to run, and the steps that they have had for that.
+        self._inherited = [repair for repair in repairs if repair.verified and repair.sites]
+        self._counted_steps = 0
         #: Whether any repair is on trial. It changes only when all ranks meet, and so is the same on all.
         self.has_trials = bool(self._inherited) or not all(repair.verified for repair in repairs)
         self.before_step()
@@ -38,51 +41,42 @@ class Repairer:
 
     def before_step(self) -> None:
         now = self._host.position
-        for repair in end_warmups(self._repairs, now.epoch, now.step):
-            message = f"the warmup at {repair.where} is over; it is straight-through from now on"
-            self._reporter.say_once(message, logging.INFO)
+        for repair in self._repairs:
+            if repair.treatment == SOFT and policies.is_over(repair, now.epoch, now.step):
+                repair.until_epoch = repair.until_step = None
+                message = f"the warmup at {repair.where} is over; it is straight-through from now on"
+                self._reporter.say_once(message, logging.INFO)
         applied(self._repairs, self.patcher)
 
     def tried(self, drafts: list[PlannedDraft], replay: Replay | NoReplay) -> list[PlannedDraft]:
         """The drafts with the repairs that their policies ask for, tried in a replay, or with the reasons against."""
         drafts, repairs = list(drafts), {}
         for index, draft in enumerate(drafts):
-            plan, cause = draft.plan, draft.finding.cause
-            if draft.is_meant or cause is None or not self._options.can_repair(draft.option):
+            if draft.is_meant or not self._options.can_repair(draft.option):
                 continue
             if not policies.repairs(self._options.policy(draft.option, draft.parameters)):
-                if plan.sites or plan.layers:
+                if draft.plan.sites or draft.plan.layers:
                     drafts[index] = replace(draft, helpful_policy=f'{draft.option}="straight_through"')
-            elif refusal := plan.refusal or self._refusal_of_host(draft):
-                drafts[index] = replace(draft, outcome=f"not repaired: {refusal}")
+            elif draft.plan.refusal or (self._host.can.fixed_graph and draft.finding.symptom == "missing"):
+                drafts[index] = replace(draft, outcome=f"not repaired: {draft.plan.refusal or _FIXED_GRAPH}")
             else:
-                repairs[index] = Repair(
-                    STRAIGHT_THROUGH,
-                    list(draft.parameters),
-                    plan.layers,
-                    plan.sites,
-                    text.short_location(cause),
-                    is_partial=draft.option == "on_partial",
-                )
-        is_tested = bool(repairs) and isinstance(replay, Replay) and not isinstance(replay.baseline(), NoReplay)
-        failures = self._failures(repairs, replay) if is_tested and isinstance(replay, Replay) else {}
+                repairs[index] = draft.repair_by(STRAIGHT_THROUGH)
+        failures = None
+        if repairs and isinstance(replay, Replay) and isinstance(baseline := replay.baseline(), Outcome):
+            failures = self._failures(repairs, replay, baseline)
         for index, repair in repairs.items():
-            draft = drafts[index]
-            if index in failures:
+            if failures and index in failures:
                 outcome = f"not repaired: a straight-through gradient was tried and undone, since {failures[index]}"
-                drafts[index] = replace(draft, outcome=outcome)
+                drafts[index] = replace(drafts[index], outcome=outcome)
             else:
-                policy = self._options.policy(draft.option, draft.parameters)
-                drafts[index] = _with_repair(draft, replace(repair, verified=is_tested), policy)
+                drafts[index] = self._with_repair(drafts[index], replace(repair, verified=failures is not None))
         return drafts
 
     def adopt(self, repair: Repair) -> None:
         self._repairs.append(repair)
         self.has_trials |= not repair.verified
         if repair.sites and compiler.is_compiled(self._host.model):
-            self._reporter.say_once(
-                "the training step runs uncompiled while a call site is repaired; edit the source to compile it"
-            )
+            self._reporter.say_once(_UNCOMPILED)
         # In the middle of a step a change of sites would make a checkpoint recompute something else.
         if not self._host.can.manual_optimization:
             applied(self._repairs, self.patcher)
@@ -90,7 +84,7 @@ class Repairer:
     def count(self, gradients: Gradients) -> None:
         """Judge the repairs on trial by a real step."""
         verdicts = dict(zip(gradients.names, gradients.verdicts, strict=True))
-        self._inherited = [(each, n + any(map(verdicts.__contains__, each.parameters))) for each, n in self._inherited]
+        self._counted_steps += any(name in verdicts for repair in self._inherited for name in repair.parameters)
         for repair in self._repairs:
             if not repair.verified and (own := [verdicts[name] for name in repair.parameters if name in verdicts]):
                 repair.verified = LIVE in own
@@ -99,19 +93,14 @@ class Repairer:
     def review(self) -> list[Repair]:
         """Undo the repairs that have failed their trial, and return them. Every rank must call it."""
         # A site may run on some ranks only, and all must come to the same decision.
-        own = self.patcher.reached, [checks for _, checks in self._inherited], self._repairs
-        reached, counts, repairs = zip(*self._host.ranks.gather(own), strict=True)
-        inherited, self._inherited = self._inherited, []
-        for (repair, _), checks in zip(inherited, map(max, zip(*counts, strict=True)), strict=True):
-            if set().union(*reached).issuperset(repair.sites):
-                continue
-            if checks <= self._options.patience + 1:
-                self._inherited.append((repair, checks))
-            else:
-                self._reporter.say_once(
-                    f"the call that was repaired at {repair.where} has not run since the fit resumed. "
-                    "If it was edited or removed, that repair is void; it is applied nowhere else"
-                )
+        own = self.patcher.reached, self._counted_steps, self._repairs
+        reached, steps, repairs = zip(*self._host.ranks.gather(own), strict=True)
+        self._inherited = [repair for repair in self._inherited if set(repair.sites).difference(*reached)]
+        while self._inherited and max(steps) > self._options.patience + 1:
+            self._reporter.say_once(
+                f"the call that was repaired at {self._inherited.pop(0).where} has not run since the fit resumed. "
+                "If it was edited or removed, that repair is void; it is applied nowhere else"
+            )
         failed = []
         for repair, copies in zip(list(self._repairs), zip(*repairs, strict=True), strict=True):
             repair.verified = any(copy.verified for copy in copies)
@@ -137,33 +126,29 @@ class Repairer:
         for repair in self._repairs:
             set_modes(self.patcher.locator.modules, repair.layers, STRAIGHT_THROUGH)
 
-    def _refusal_of_host(self, draft: PlannedDraft) -> str | None:
-        if self._host.can.fixed_graph and draft.finding.symptom == "missing":
-            return "`static_graph=True` does not let DDP take a gradient that its first step lacked"
-        return None
+    def _with_repair(self, draft: PlannedDraft, repair: Repair) -> PlannedDraft:
+        subject = "this call" if repair.sites else ", ".join(f"`{name}`" for name in repair.layers)
+        state = "has a straight-through gradient from now on, and the same forward value"
+        policy, finding = self._options.policy(draft.option, draft.parameters), draft.finding
+        if isinstance(policy, policies.Warmup) and not policies.is_over(policy, finding.epoch, finding.step + 1):
+            repair = replace(repair, action="warmup", until_epoch=policy.until_epoch, until_step=policy.until_step)
+            state = f"is soft in training until {policies.end_of(policy)}, then straight-through"
+        return replace(draft, repair=repair, outcome=f"repaired: {subject} {state}")
 
-    def _failures(self, repairs: dict[int, Repair], replay: Replay) -> dict[int, str]:
+    def _failures(self, repairs: dict[int, Repair], replay: Replay, baseline: Outcome) -> dict[int, str]:
         """Why each repair that does not work fails. One replay tries them all, and is halved only if it breaks."""
-        patchers: list[Patcher] = []
-
-        def with_trial() -> list[Patcher]:
-            patchers.append(applied([*self._repairs, *repairs.values()], Patcher(replay.model)))
-            return patchers[-1:]
-
-        outcome, pairs = replay.attempt(with_trial), list(repairs.items())
-        if isinstance(outcome, NoReplay) or any(outcome.nonfinite(repair.parameters) for _, repair in pairs):
-            if len(pairs) > 1:
-                halves = dict(pairs[: len(pairs) // 2]), dict(pairs[len(pairs) // 2 :])
-                return self._failures(halves[0], replay) | self._failures(halves[1], replay)
-            return dict.fromkeys(
-                repairs, outcome.reason if isinstance(outcome, NoReplay) else "the gradient was then not finite"
-            )
-        errors, baseline = patchers[-1].failures, replay.baseline()
-        return {
-            index: next((errors[site] for site in repair.sites if site in errors), "it did not bring the gradient back")
-            for index, repair in pairs
-            if isinstance(baseline, NoReplay) or not outcome.gained(repair.parameters, baseline)
-        }
+        patcher, pairs = Patcher(replay.model), list(repairs.items())
+        outcome = replay.attempt(lambda: [applied([*self._repairs, *repairs.values()], patcher)])
+        if isinstance(outcome, Outcome) and not any(outcome.nonfinite(repair.parameters) for _, repair in pairs):
+            return {
+                index: next(filter(None, map(patcher.failures.get, repair.sites)), "it did not bring the gradient back")
+                for index, repair in pairs
+                if not outcome.gained(repair.parameters, baseline)
+            }
+        if half := len(pairs) // 2:
+            first, second = dict(pairs[:half]), dict(pairs[half:])
+            return self._failures(first, replay, baseline) | self._failures(second, replay, baseline)
+        return {pairs[0][0]: outcome.reason if isinstance(outcome, NoReplay) else "the gradient was then not finite"}
 
     def _still_wanted(self, repair: Repair) -> bool:
         modules = self.patcher.locator.modules
@@ -178,16 +163,3 @@ class Repairer:
             why = f"`{gone[0]}` no longer exists in this form" if gone else "this guard's policy does not ask for it"
             self._reporter.say_once(f"the repair at {repair.where} is dropped, since {why}")
         return is_wanted and not gone
-
-
-def _with_repair(draft: PlannedDraft, repair: Repair, policy: str | policies.Warmup) -> PlannedDraft:
-    subject = ", ".join(f"`{name}`" for name in repair.layers) if not repair.sites else "this call"
-    state = "has a straight-through gradient from now on, and the same forward value"
-    if isinstance(policy, policies.Warmup) and not policies.is_over(
-        policy, draft.finding.epoch, draft.finding.step + 1
-    ):
-        repair = replace(repair, action="warmup", until_epoch=policy.until_epoch, until_step=policy.until_step)
-        state = (
-            f"is soft in training until {policies.end_of(policy.until_epoch, policy.until_step)}, then straight-through"
-        )
-    return replace(draft, repair=repair, outcome=f"repaired: {subject} {state}")

@@ -11,7 +11,7 @@ from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.findings import Finding, cause_key
 from lightning_gradguard.report import jsonl, patches, text
 from lightning_gradguard.report.console import say
-from lightning_gradguard.report.drafts import PlannedDraft
+from lightning_gradguard.report.text import PlannedDraft
 
 
 class Reporter:
@@ -45,26 +45,21 @@ class Reporter:
             self.write_file(patches.FILE_NAME, patches.combined(self._state.edits))
 
     def append(self, finding: Finding) -> None:
-        if self._folder is None:
-            return
-        try:
-            jsonl.append(self._folder, finding)
-        except Exception as error:
-            say(f"GradGuard: cannot write {jsonl.FILE_NAME} in {self._folder!r} ({error!r}); see `guard.findings`")
+        if not self.write_file(jsonl.FILE_NAME, jsonl.line_of(finding), appends=True):
             self._folder = None
 
     def path_of(self, name: str) -> str | None:
         """Where a file of this name goes, if the run has a log folder."""
         return None if self._folder is None else f"{self._folder.rstrip('/')}/{name}"
 
-    def write_file(self, name: str, data: bytes) -> bool:
+    def write_file(self, name: str, data: bytes, appends: bool = False) -> bool:
         """Write to the log folder, and say whether that worked. A failure costs a warning."""
         if self._folder is None:
             return False
         try:
-            jsonl.write_file(self._folder, name, data)
+            jsonl.write_file(self._folder, name, data, appends)
         except Exception as error:
-            say(f"GradGuard: cannot write {name} in {self._folder!r} ({error!r})")
+            say(f"GradGuard: cannot write {name} in {self._folder!r} ({error!r})" + "; see `guard.findings`" * appends)
             return False
         return True
 

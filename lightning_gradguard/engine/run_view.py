@@ -21,13 +21,16 @@ def view_of(
 ) -> View:
     """The engine's parts stay in closures, so that no attribute of the view leads a check to them."""
 
+    def was_live(name: str) -> bool:
+        return name in state.were_live
+
     def optimizers() -> list[OptimizerView]:
         views = []
         for place, optimizer in enumerate(host.optimizers):
             held, key = index.held_by(optimizer), str(place)
             parameters = dict(zip(held.names, held.parameters, strict=True))
-            steps = state.clock.steps_of.get(key, 0), window.steps_of(optimizer)
-            views.append(OptimizerView(optimizer, key, parameters, *steps, host.scheduler_of(optimizer)))
+            steps = state.clock.steps_of.get(key, 0)
+            views.append(OptimizerView(optimizer, key, parameters, steps, host.scheduler_of(optimizer)))
         return views
 
     def circumstances(stuck: Iterable[str]) -> Circumstances:
@@ -36,36 +39,28 @@ def view_of(
         follows = {name: not without_gradient.issuperset(twins) for name, twins in (state.copies or {}).items()}
         return Circumstances(untrained, dict.fromkeys(untrained, "in no optimizer"), follows, was_live)
 
-    def was_live(name: str) -> bool:
-        return name in state.were_live
-
     def why_unrecorded() -> str | None:
         compiled = "the step runs compiled code; `diagnose` checks it uncompiled" if replayer.is_compiled else None
         return replayer.untraceable or compiled
 
-    def replayed(
-        batch: Batch, loss_scale: float | None = None, heals_buffers: bool = False, **how: bool
-    ) -> Replayed | NoReplay:
+    def replayed(batch: Batch, scale: float | None = None, heals: bool = False, **how: bool) -> Replayed | NoReplay:
         assert isinstance(batch, Step)
-        if isinstance(replay := replayer.for_record(batch, loss_scale), NoReplay):
+        if isinstance(replay := replayer.for_record(batch, scale), NoReplay):
             return replay
-        replay.heals_buffers = heals_buffers
+        replay.heals_buffers = heals
         with deferred_signals():
             recorded = replay.recorded(**how)
         if isinstance(recorded, NoReplay):
             return recorded
         record, outcome = recorded
-        return Replayed(record, outcome.verdicts if outcome else {})
+        return Replayed(record, outcome.verdicts, outcome.backward_error) if outcome else Replayed(record, {})
 
     return View(
         model=host.model,
         terms=host.terms,
         patience=options.patience,
-        is_manual=host.can.manual_optimization,
-        clips_gradients=host.clips_gradients(),
+        can=host.can,
         has_scaler=host.scaler is not None,
-        hides_loss_scale=host.can.hides_loss_scale,
-        flat_parameters=host.can.flat_parameters,
         may_record=replayer.untraceable is None,
         may_replay=replayer.refusal is None,
         sees_every_nonfinite_step=options.every_n_steps == 1 or options.on_nonfinite != "warn",
@@ -83,7 +78,7 @@ def view_of(
         optimizers=optimizers,
         loss_scale=lambda: gradients.loss_scale(host),
         warnings=lambda: [finding for finding in state.log.findings if finding.severity == "warning"],
-        is_reported=lambda cause, symptom: state.log.open_warning(cause, symptom) is not None,
+        is_reported=lambda cause, symptom: state.log.warning_for(cause, symptom, only_open=True) is not None,
         why_unrecorded=why_unrecorded,
         replayed=replayed,
     )

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from lightning_gradguard import checks
-from lightning_gradguard.engine.clock import Clock
 from lightning_gradguard.engine.finding_log import FindingLog
 from lightning_gradguard.engine.migrations import STATE_VERSION, upgraded
+from lightning_gradguard.engine.planning import Clock
 from lightning_gradguard.engine.steps import Habits
 from lightning_gradguard.repair.active import Repair
 from lightning_gradguard.repair.edits import Edit

@@ -91,8 +91,8 @@ class StepWindow:
         #: Whether `end_probe` is to be called once the step's forward pass is over.
         self.is_probing = False
         self._has_stepped = self._is_complete = True
-        #: For each optimizer, the window of its last step, the windows since the one before, and its number of steps.
-        self._last_windows: dict[int, tuple[int, int, int]] = {}
+        #: For each optimizer, the window of its last step, and the windows since the one before.
+        self._last_windows: dict[int, tuple[int, int]] = {}
         self._fresh_losses: deque[Tensor] = deque(maxlen=_MAX_WINDOW)
         self.steps: deque[Step] = deque(maxlen=_MAX_WINDOW)
         self.backup = StepBackup(model) if for_skip else None
@@ -101,12 +101,8 @@ class StepWindow:
     def current(self) -> Step:
         return self.steps[-1]
 
-    @property
-    def has_seen_optimizer_step(self) -> bool:
-        return bool(self._last_windows)
-
     def tee(self, batches: Iterator[Any]) -> Tee:
-        return Tee(batches, _copy if self._for_replay else _same)
+        return Tee(batches, _copy if self._for_replay else lambda tensor: tensor)
 
     def begin(self, args: tuple[Any, ...], position: Position, is_probe: bool) -> Step:
         """A probed step is copied in full, to see which of the copies the later ones need."""
@@ -159,15 +155,11 @@ class StepWindow:
         step = self.steps[-1]
         step.optimizer_steps.append((len(step.recorder.losses) if step.recorder else 0, optimizer))
         self._has_stepped = True
-        last, _, steps = self._last_windows.get(id(optimizer), (0, 0, 0))
-        self._last_windows[id(optimizer)] = self._windows, self._windows - last, steps + 1
+        last, _ = self._last_windows.get(id(optimizer), (0, 0))
+        self._last_windows[id(optimizer)] = self._windows, self._windows - last
         losses = list(self._fresh_losses)
         self._fresh_losses.clear()
         return losses
-
-    def steps_of(self, optimizer: Optimizer) -> int:
-        """How often it has begun a step in this fit."""
-        return self._last_windows.get(id(optimizer), (0, 0, 0))[2]
 
     def holds_all_of(self, optimizer: Optimizer) -> bool:
         """Whether the window has every step since this optimizer's last one, and so all that made its gradients."""
@@ -183,10 +175,6 @@ class StepWindow:
 
 def _versions(args: tuple[Any, ...]) -> list[int]:
     return list(map(compat.version, tensors_in(args)))
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ def _against_saturation(call: Call, value: Value) -> str:
         return "leave out this normalisation, or make its input more than one feature wide"
     if op.normalises in ("ratio", "rows"):
         return "leave out this normalisation where it has a single element, as when one expert is chosen"
-    if op.by_row and 1 in result.shape and result.range is not None and result.range.bounds in ((0, 0), (1, 1)):
+    if op.by_row and 1 in result.shape and result.bounds in ((0, 0), (1, 1)):
         shape = f"its input has shape {value.shape}"
         return f"take `{op}` over an axis with more than one element, before any top-1 pick; {shape}"
     if op.bounds or result.zero:
@@ -88,11 +88,10 @@ def _against_invalid(call: Call, made: Value) -> str:
     floats = [value for value in inputs if value.sort == "float" and value.range is not None]
     if zeros := [value for value in floats if value.zero]:
         what = f"`{zeros[0].name}`" if zeros[0].name else f"an input of `{op}`"
-        return f"{what} is all zeros, so " + (
-            op.keep_finite or "start it away from zero, or leave out the step that divides by its size"
-        )
+        cure = op.keep_finite or "start it away from zero, or leave out the step that divides by its size"
+        return f"{what} is all zeros, so {cure}"
     spans_zero = any(value.range and value.range.bounds[0] <= 0 <= value.range.bounds[1] for value in floats)
-    is_overflow = made.range is not None and not made.range.has_nan and not (op.keep_finite and spans_zero)
+    is_overflow = made.range is not None and not made.has_nan and not (op.keep_finite and spans_zero)
     if made.dtype == torch.float16 and is_overflow:
         return "compute this part in float32 or bfloat16, since float16 ends at 65504"
     if any(not value.finite for value in floats):

@@ -98,7 +98,7 @@ class Judge:
             return Block(Effect.WITNESS, "", "discretization" if call.place.in_distribution else "detached")
         if (call.op.normalises or call.op.adds) and edge.linked and (evidence := _normalises_one(call, edge, result)):
             return Block(Effect.WITNESS, evidence, "saturation", leaves_noise=True)
-        if edge.visited and result.live and (edge.sent is None or edge.sent.zero):
+        if edge.visited and result.live and not edge.live:
             return self._observed(call, edge, result)
         if not edge.visited:
             return self._foreseen(call, edge, result)
@@ -185,15 +185,14 @@ class Judge:
             return Block(Effect.IDLE, f"`{call.op}` prefers other values on this batch")
         if self._is_satisfied(edge, result):
             return Block(Effect.CLOSED, f"held at the bound of `{call.op}`, where the loss pushes")
-        evidence = (
-            f"`{call.op}` has a slope of zero throughout its input, {counted(edge.value.size)} {edge.value.range}"
-        )
-        passes_some = not _is_constant(result) and any(map(eq, _bounds(result) or (), _bounds(edge.value) or ()))
+        values = f"{counted(edge.value.size)} {edge.value.range}"
+        evidence = f"`{call.op}` has a slope of zero throughout its input, {values}"
+        passes_some = not result.is_constant and any(map(eq, result.bounds or (), edge.value.bounds or ()))
         return Block(Effect.WITNESS, evidence, kind, is_partly_flat=passes_some)
 
     def _is_satisfied(self, edge: Edge, result: Value) -> bool:
         """Whether descent points further into the flat region: a met margin, or a limit doing its job."""
-        if not (result.received and result.range and edge.value.range and _is_constant(result)):
+        if not (result.received and result.range and edge.value.range and result.is_constant):
             return False
         push_low, push_high = result.received.bounds
         if result.zero and push_low >= 0 and self._is_loss_term(result):
@@ -216,58 +215,32 @@ def _custom(call: Call, edge: Edge, result: Value) -> Block:
         return Block(Effect.CLOSED, "on the hard side of a straight-through estimator")
     if call.function.__module__.startswith("torch."):
         return Block(Effect.IDLE, f"the gradient ends inside `{call.op}`, which tracing cannot look into")
-    if call.takes_zero and edge.sent is not None and edge.value.range and edge.value.range.bounds == _bounds(result):
+    if call.takes_zero and edge.sent is not None and edge.value.range and edge.value.bounds == result.bounds:
         return Block(Effect.IDLE, f"`{call.op}` scales the gradient by an argument that is zero for now")
     returned = "None" if edge.sent is None else f"{edge.sent.size} zeros"
     evidence = f"`{call.op}.backward` received a gradient of up to {result.received.peak:.3g} and returned {returned}"
     return Block(Effect.WITNESS, evidence, "custom_backward")
 
 
-def _bounds(value: Value) -> tuple[float, float] | None:
-    return None if value.range is None else value.range.bounds
-
-
-def _is_constant(value: Value) -> bool:
-    return value.range is not None and value.range.bounds[0] == value.range.bounds[1]
-
-
 def _normalises_one(call: Call, edge: Edge, result: Value) -> str | None:
     """The evidence that a call normalises each element by itself, so that its result is a constant or a sign."""
     op, data, magnitudes = call.op, call.inputs[0].value, result.magnitudes
+    if data.is_constant:
+        return None
     if op.adds:
-        if (
-            len(call.inputs) != 2
-            or not result.zero
-            or _is_constant(data)
-            or (mean := call.inputs[1].value.call) is None
-        ):
+        mean = call.inputs[1].value if len(call.inputs) == 2 and result.zero else None
+        if mean is None or mean.call is None or mean.call.op.adds or not mean.call.op.passes_all:
             return None
-        is_own_mean = (
-            mean.op.passes_all
-            and not mean.op.adds
-            and mean.inputs[0].value is data
-            and mean.outputs[0].size == data.size
-        )
-        return (
-            f"`{op}` takes from each of {counted(data.size)} its own mean over one element, which leaves zero"
-            if is_own_mean
-            else None
-        )
-    if (
-        magnitudes is None
-        or (result.zero and op.normalises != "features")
-        or _is_constant(data)
-        or (op.normalises == "features" and edge.slot != FIRST)
-    ):
+        evidence = f"`{op}` takes from each of {counted(data.size)} its own mean over one element, which leaves zero"
+        return evidence if mean.inputs[0] is data and mean.size == data.size else None
+    if magnitudes is None or (edge.slot != FIRST if op.normalises == "features" else result.zero):
         return None
     low, high = magnitudes.bounds
     if op.normalises == "features":
         # With a weight of zero the result is constant too, but only for now.
         is_flat = data.shape[-1] == 1 and high - low <= _UNIT_TOLERANCE * high and not _zero_factors(call, edge)
-        evidence = (
-            f"`{op}` normalises an input of shape {data.shape} over one feature, so its result does not depend on it"
-        )
-        return evidence if is_flat else None
+        evidence = f"`{op}` normalises an input of shape {data.shape} over one feature"
+        return f"{evidence}, so its result does not depend on it" if is_flat else None
     if not 1 - _UNIT_TOLERANCE < low <= high < 1 + _UNIT_TOLERANCE or not _derives_from(call.inputs[-1].value, data):
         return None
     return f"`{op}` divides each of {counted(data.size)} by its own size, so the result is 1 or -1 whatever they are"
@@ -275,8 +248,8 @@ def _normalises_one(call: Call, edge: Edge, result: Value) -> str | None:
 
 def _derives_from(value: Value, original: Value) -> bool:
     """Whether `value` is computed from `original` alone, by calls that each take one tensor."""
-    while value is not original and value.call is not None and len(value.call.inputs) == 1:
-        value = value.call.inputs[0].value
+    while value is not original and len(value.inputs) == 1:
+        value = value.inputs[0]
     return value is original
 
 
@@ -299,10 +272,10 @@ def _is_flat(call: Call, edge: Edge, result: Value) -> bool:
     """
     op = call.op
     if op.normalises == "features":
-        return _is_constant(result)
+        return result.is_constant
     if op.moves or op.fills or op.multiplies or op.passes_all or op.is_loss or call.implicit:
         return False
-    if len(call.inputs) > 1 and not op.reduces and all(other.sent is None or other.sent.zero for other in call.inputs):
+    if len(call.inputs) > 1 and not op.reduces and not any(other.live for other in call.inputs):
         # A fused operation, such as an LSTM, that sends nothing to any of its arguments.
         return True
     sizes = zip(reversed(edge.value.shape), reversed(result.shape), strict=False)
@@ -311,20 +284,15 @@ def _is_flat(call: Call, edge: Edge, result: Value) -> bool:
 
 def _is_unselected(call: Call, edge: Edge) -> bool:
     mask = next((other for other in call.inputs if other.value.sort == "bool"), None)
-    if mask is None or not _is_constant(mask.value):
+    if mask is None or not mask.value.is_constant:
         return False
     return (edge.slot not in call.op.unmasked_slots) == mask.value.zero
 
 
 def _zero_factors(call: Call, edge: Edge) -> list[Edge]:
     """The other arguments that are all zeros, except those that are added rather than multiplied."""
-    op = call.op
-    factors = [
-        other
-        for other in call.inputs
-        if other.slot not in op.added_slots and (not op.factor_slots or other.slot in op.factor_slots)
-    ]
-    return [other for other in factors if other is not edge and other.value.zero]
+    op, zeros = call.op, [other for other in call.inputs if other is not edge and other.value.zero]
+    return [zero for zero in zeros if zero.slot not in op.added_slots and zero.slot in (op.factor_slots or [zero.slot])]
 
 
 def _rounding_behind(zeros: list[Value]) -> Call | None:

@@ -113,14 +113,8 @@ def _detached(cut: list[Hop]) -> Cause:
         evidence = "no input of this reentrant checkpoint requires grad, so nothing inside it joins the graph"
         return call.checkpoint.cause("detached", TABLE["checkpoint"], evidence)
     maker = cut[0].edge.value.call
-    if (
-        maker is not None
-        and maker.checkpoint is not None
-        and call.checkpoint is None
-        and not call.op.detaches
-        and call.grad_enabled
-        and not call.op.to_python
-    ):
+    looks_harmless = call.grad_enabled and not (call.op.detaches or call.op.to_python)
+    if looks_harmless and call.checkpoint is None and maker is not None and maker.checkpoint is not None:
         evidence = f"`{maker.op}` ran inside this reentrant checkpoint, and only what that returns has a history"
         return maker.checkpoint.cause("detached", TABLE["checkpoint"], evidence)
     if not call.grad_enabled and not call.op.detaches:

@@ -9,7 +9,7 @@ from lightning_gradguard.explain.cuts import Cut, cuts_on
 from lightning_gradguard.explain.fault import Fault
 from lightning_gradguard.explain.nonfinite import hidden_origin, ranges_of
 from lightning_gradguard.explain.paths import Hop, Routes, find_routes, hops
-from lightning_gradguard.findings import Cause, CauseKey, cause_key
+from lightning_gradguard.findings import Cause, CauseKey, cause_key, cause_without_line
 from lightning_gradguard.record.graph import Call, Record, Value, ancestors
 
 # Each round frees the parameters behind one more zero that is about to move.
@@ -62,7 +62,8 @@ def explain_dead(
         firsts = {}
         for name in stuck:
             found = [routes[value] for value in record.parameters.get(name, ()) if value in routes]
-            if first := _witness_path(found):
+            first = next((each.first for each in found if each.first), None)
+            if first and not any(each.open for each in found):
                 firsts[name] = first
             else:
                 idle[name] = _idle(found, name in record.parameters, name in known.live_when_eager)
@@ -86,15 +87,9 @@ def explain_dead(
     return dead, idle
 
 
-def _witness_path(found: list[Routes]) -> Hop | None:
-    if any(routes.open for routes in found):
-        return None
-    return next((routes.first for routes in found if routes.first is not None), None)
-
-
 def unused(read: bool) -> Idle:
     evidence = "computed with, but the result does not reach the loss" if read else "not used by the step"
-    return Idle(evidence, Cause("unused", None, None, None, None, (), evidence))
+    return Idle(evidence, cause_without_line("unused", evidence))
 
 
 def _idle(found: list[Routes], read: bool, live_when_eager: bool) -> Idle:
@@ -160,11 +155,10 @@ def _first_cut(first: Hop, starts: dict[int, Hop | None]) -> Hop | None:
 def _followed_to_infinity(fault: Fault) -> Fault:
     """A value that is flat because it is infinite is not cured where it is flat, but where the inf was made."""
     call = fault.paths[0][0].hops[0].call
-    origins = (hidden_origin(edge.value) for edge in call.inputs) if fault.cause.kind == "saturation" else ()
-    origin = next(filter(None, origins), None)
-    if origin is None or origin.call is None or origin.range is None:
+    origin = next(filter(None, (hidden_origin(edge.value) for edge in call.inputs)), None)
+    if fault.cause.kind != "saturation" or origin is None or origin.call is None:
         return fault
-    made = "NaN" if origin.range.has_nan else "inf"
+    made = "NaN" if origin.has_nan else "inf"
     evidence = (
         f"`{origin.call.op}` made {made} from inputs {ranges_of(origin.call)}, "
         f"and `{call.op}`{_where(call)} turned that into a finite value with no slope"
@@ -184,18 +178,17 @@ def _spare_scores(fault: Fault, record: Record) -> str | None:
         return None
     call, shape = softmaxes[0].call, softmaxes[0].result.shape
     axis = given if isinstance(given := call.arguments.get("dim"), int) else shape.index(1)
-    return (
-        f"spare, since `{call.op}` over axis {axis} of shape {shape} weighs a single input, always by 1{_where(call)}"
-    )
+    weighing = f"`{call.op}` over axis {axis} of shape {shape} weighs a single input"
+    return f"spare, since {weighing}, always by 1{_where(call)}"
 
 
 def _weighs_trained_values(hop: Hop) -> bool:
-    if hop.result.range is None or hop.result.range.bounds != (1, 1) or 1 not in hop.result.shape:
+    if hop.result.bounds != (1, 1) or 1 not in hop.result.shape:
         return False
     for later in hops(hop.rest):
         others = [edge for edge in later.call.inputs if edge is not later.edge]
         if later.call.op.multiplies and others:
-            return any(edge.sent is not None and not edge.sent.zero for edge in others)
+            return any(edge.live for edge in others)
         if not (later.call.op.moves or later.call.op.casts or later.call.op.multiplies):
             break
     return False
@@ -212,7 +205,7 @@ def _excuse(group: Fault, record: Record, excused: Mapping[str, str], copies: Ma
     if spare := _spare_scores(group, record):
         return spare
     reasons = [excused[name] for name in group.parameters if name in excused]
-    # A moving average leaves some of its tensors as they were, so one that moved speaks for those detached with it.
+    # If any parameter behind this detach changed without a gradient, treat them all as an EMA teacher.
     if reasons and (group.cause.kind == "detached" or len(reasons) == len(group.parameters)):
         return reasons[0]
     shown = [copies.get(name) for name in group.parameters]

@@ -1,13 +1,16 @@
 """Follows NaN and inf from the parameters' gradients to where they were made."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
+from torch import Tensor
 
 from lightning_gradguard.explain.fault import Fault
-from lightning_gradguard.findings import CauseKey, Kind
+from lightning_gradguard.findings import CauseKey, cause_without_line
 from lightning_gradguard.record.graph import Call, Edge, Positions, Record, Value, ancestors, counted
 from lightning_gradguard.record.walk import walk
+from lightning_gradguard.verdicts import elements
+from lightning_gradguard.weights import is_nonfinite
 
 #: The kinds of cause that it finds.
 KINDS = ("masked_nonfinite", "singular_derivative", "invalid_operation", "nonfinite_input", "nonfinite_parameter")
@@ -61,21 +64,30 @@ def explain_nonfinite(record: Record, names: Collection[str]) -> list[Fault]:
 def explain_nonfinite_loss(record: Record, trained: Collection[str]) -> Fault | None:
     """The cause of a loss that is not finite, or of a NaN that made the step raise or give up its loss."""
     value = next((loss for loss in record.losses if not loss.finite), None)
-    if value is None and not any(
-        loss.call is not None and any(edge.linked for edge in loss.call.inputs) for loss in record.losses
-    ):
+    has_graph = any(edge.linked for loss in record.losses if loss.call for edge in loss.call.inputs)
+    if value is None and not has_graph:
         checks = [call for call in record.calls if call.op.to_python][-_LAST_CHECKS:]
         value = next(filter(None, map(_checked_by, reversed(checks))), None)
     if value is None:
         return None
-    origin = _origin_of(value)
-    reader = value.call or next(
-        call for call in record.calls if value in call.inspects or any(e.value is value for e in call.inputs)
-    )
-    fault = _forward_fault(origin, record, reader)
+    readers = (call for call in record.calls if value in call.inspects or any(e.value is value for e in call.inputs))
+    fault = _forward_fault(_origin_of(value), record, value.call or next(readers))
     behind = {each.name for each in ancestors([value]) if each.is_parameter}
     fault.parameters = [name for name in trained if name in behind]
     return fault
+
+
+def held_nonfinite(parameters: Mapping[str, Tensor], entries: Iterable[tuple[str, Tensor]]) -> Fault | None:
+    """The cause that needs no record: the first parameter or entry of the batch that holds NaN or inf already."""
+    for name, tensor in (*parameters.items(), *entries):
+        if is_nonfinite(tensor):
+            is_weight = name in parameters
+            holder = f"the parameter `{name}`" if is_weight else f"`{name}`"
+            rows = "" if is_weight else _in_rows(Positions(elements(tensor)))
+            kind = "nonfinite_parameter" if is_weight else "nonfinite_input"
+            evidence = f"{holder} held NaN or inf{rows} before the step used it"
+            return Fault(cause_without_line(kind, evidence), holder=holder)
+    return None
 
 
 def hidden_origin(value: Value) -> Value | None:
@@ -95,7 +107,8 @@ def _checked_by(check: Call) -> Value | None:
 
 def _fault(maker: Call, nonfinite: list[Edge], record: Record) -> Fault:
     count = max(edge.nonfinite_count for edge in nonfinite)
-    origin = _origin(maker) if touches_nonfinite(maker) else None
+    worst = _worst([*maker.outputs, *(edge.value for edge in maker.inputs)])
+    origin = worst and _origin_of(worst)
     unused = [value.nonfinite_unused or value.received is None for value in maker.outputs if not value.finite]
     unused = unused or [edge.nonfinite_unused for edge in nonfinite]
     if maker.function is not None and origin is None:
@@ -121,7 +134,8 @@ def _fault(maker: Call, nonfinite: list[Edge], record: Record) -> Fault:
 
 
 def _forward_fault(origin: Value, record: Record, maker: Call) -> Fault:
-    held = f"{_count(origin)} {'NaN' if origin.range and origin.range.has_nan else 'inf'} among {counted(origin.size)}"
+    count = "some" if origin.nonfinite_at is None else origin.nonfinite_at.count
+    held = f"{count} {'NaN' if origin.has_nan else 'inf'} among {counted(origin.size)}"
     call, users = origin.call, record.users
     if call is not None and call.nonfinite_slope is not None:
         call, unused = call.nonfinite_slope
@@ -129,10 +143,8 @@ def _forward_fault(origin: Value, record: Record, maker: Call) -> Fault:
         later += [user for each in later for value in each.outputs for user, _ in users.get(value, ())]
         is_masked = unused and any(user.op.drops for user in later)
         evidence = f"the slope of `{call.op}` is not finite, so the result of `autograd.grad` held {held}"
-        return Fault(
-            call.place.cause("masked_nonfinite" if is_masked else "singular_derivative", call.op, evidence),
-            culprits=[call],
-        )
+        kind = "masked_nonfinite" if is_masked else "singular_derivative"
+        return Fault(call.place.cause(kind, call.op, evidence), culprits=[call])
     if call is not None:
         inputs = ranges_of(call)
         if any(edge.value.range and not edge.value.size for edge in call.inputs):
@@ -140,25 +152,18 @@ def _forward_fault(origin: Value, record: Record, maker: Call) -> Fault:
         # The default dtype is no part of the evidence.
         dtype = "" if origin.dtype == torch.float32 else f" in {origin.dtype}".replace("torch.", "")
         evidence = f"`{call.op}` made {held}{dtype}" + (f", from inputs {inputs}" if inputs else "")
-        return Fault(
-            call.place.cause("invalid_operation", call.op, evidence), culprits=[call.within or call], origin=origin
-        )
+        cause = call.place.cause("invalid_operation", call.op, evidence)
+        return Fault(cause, culprits=[call.within or call], origin=origin)
     readers = [call for call, _ in users.get(origin, ())]
     first = next((call for call in readers if any(not value.finite for value in call.outputs)), maker)
-    rows = in_rows(origin.nonfinite_at) if origin.role == "batch" else ""
+    rows = _in_rows(origin.nonfinite_at) if origin.role == "batch" else ""
     evidence = f"{_describe(origin)} held {held}{rows} before the step used it"
-    kind: Kind = "nonfinite_parameter" if origin.is_parameter else "nonfinite_input"
+    kind = "nonfinite_parameter" if origin.is_parameter else "nonfinite_input"
     return Fault(first.place.cause(kind, first.op, evidence), holder=_describe(origin), culprits=readers, origin=origin)
 
 
-def _origin(maker: Call) -> Value:
-    """The first value on the way to the maker that was not finite. A NaN is followed before an inf."""
-    value = _worst([*maker.outputs, *(edge.value for edge in maker.inputs)])
-    assert value is not None
-    return _origin_of(value)
-
-
 def _origin_of(value: Value) -> Value:
+    """The first value on the way to this one that was not finite. A NaN is followed before an inf."""
     while True:
         if value.inner is not None and not value.inner.finite:
             inner = _origin_of(value.inner)
@@ -166,12 +171,10 @@ def _origin_of(value: Value) -> Value:
             if inner.call is None or not inner.call.op.uninitialised:
                 return inner
         call = value.call
-        earlier = _worst([edge.value for edge in call.inputs]) if call else None
-        earlier = earlier or (_behind_extreme(call) if call else None)
-        if call is None or earlier is None:
+        if call is None or (earlier := _worst(value.inputs) or _behind_extreme(call)) is None:
             return value
         # An inf that was put there on purpose, as in an attention mask, is not the fault: making NaN of it is.
-        if value.range and value.range.has_nan and _is_deliberate(earlier):
+        if value.has_nan and _is_deliberate(earlier):
             return value
         value = earlier
 
@@ -182,35 +185,31 @@ def _behind_extreme(call: Call) -> Value | None:
         for _ in range(_CHECK_REACH):
             if value.call is None or not _is_extreme(value):
                 break
-            if (hidden := _worst([edge.value for edge in value.call.inputs])) is not None:
+            if (hidden := _worst(value.inputs)) is not None:
                 return None if _is_deliberate(hidden) else hidden
-            value = next((edge.value for edge in value.call.inputs if _is_extreme(edge.value)), value)
+            value = next(filter(_is_extreme, value.inputs), value)
     return None
 
 
 def _is_extreme(value: Value) -> bool:
     """Whether its square would overflow."""
-    is_float = value.dtype is not None and value.dtype.is_floating_point and value.range is not None
-    return (
-        is_float
-        and value.range is not None
-        and value.dtype is not None
-        and value.range.peak > torch.finfo(value.dtype).max ** 0.5
-    )
+    if value.dtype is None or value.range is None:
+        return False
+    return value.dtype.is_floating_point and value.range.peak > torch.finfo(value.dtype).max ** 0.5
 
 
 def _worst(values: list[Value]) -> Value | None:
     nonfinite = [value for value in values if not value.finite]
-    nans = [value for value in nonfinite if value.range and value.range.has_nan]
+    nans = [value for value in nonfinite if value.has_nan]
     return next(iter(nans or [value for value in nonfinite if not _is_deliberate(value)] or nonfinite), None)
 
 
 def _is_deliberate(value: Value) -> bool:
     """Whether an inf goes back to a constant in the code, or to a buffer."""
-    while value.range is not None and not value.range.has_nan:
+    while value.range is not None and not value.has_nan:
         if value.call is None:
             return value.role in (None, "buffer")
-        earlier = next((edge.value for edge in value.call.inputs if not edge.value.finite), None)
+        earlier = next((each for each in value.inputs if not each.finite), None)
         if earlier is None:
             return not _computes(value.call)
         value = earlier
@@ -251,17 +250,13 @@ def ranges_of(call: Call) -> str:
     return " and ".join(str(edge.value.range) for edge in call.inputs[:2] if edge.value.size)
 
 
-def in_rows(positions: Positions | None) -> str:
+def _in_rows(positions: Positions | None) -> str:
     """The clause that names the rows of a batch entry."""
     if positions is None or not positions.shape:
         return ""
     rows = positions.rows()
     more = f" and {len(rows) - _ROWS_SHOWN} more" if len(rows) > _ROWS_SHOWN else ""
     return f", in row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_ROWS_SHOWN]))}{more},"
-
-
-def _count(value: Value) -> int | str:
-    return "some" if value.nonfinite_at is None else value.nonfinite_at.count
 
 
 def _describe(value: Value) -> str:

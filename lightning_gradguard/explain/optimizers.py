@@ -11,6 +11,11 @@ def name_of(optimizer: Optimizer) -> str:
     return type(optimizer).__name__
 
 
+def groups_by_id(optimizer: Optimizer) -> dict[int, dict[str, Any]]:
+    """The group of each tensor that it holds."""
+    return {id(tensor): group for group in optimizer.param_groups for tensor in group["params"]}
+
+
 def dtype_name(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -97,16 +97,11 @@ def quoted(term: Term) -> str | None:
         return None
     adder = term.adder and term.adder.place.user_spot
     if isinstance(nodes[-1], ast.stmt) and adder and source.enclosing(adder)[-1:] == nodes[-1:]:
-        return _call_in(nodes[-1], maker)
+        # Python 3.10 gives only the statement, which holds the other terms too. The term may be known by its name.
+        named = source.calls_named(maker.op.name, nodes[-1])
+        return _shortened(named[0]) if len(named) == 1 else None
     is_named = isinstance(nodes[-2], ast.Assign) and isinstance(nodes[-2].targets[0], ast.Name)
     return _shortened(nodes[-2] if is_named else nodes[-1])
-
-
-def _call_in(statement: ast.AST, maker: Call) -> str | None:
-    """Python 3.10 gives only the statement, which here holds the other terms too. The term may be known by its name."""
-    calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
-    named = [call for call in calls if ast.unparse(call.func).rpartition(".")[2] == maker.op.name]
-    return _shortened(named[0]) if len(named) == 1 else None
 
 
 def _in_function_of(maker: Call, adder: Call | None) -> Spot:

@@ -50,12 +50,8 @@ def _guard(old: Mapping[str, Any]) -> dict[str, Any]:
 
 def _monitor(old: Mapping[str, Any]) -> dict[str, Any]:
     history = old["_history"] and old["_history"].state_dict()
-    return {
-        "options": {"max_modules": old["_max_modules"]},
-        "history": history,
-        "guard": old["_guard"],
-        "mailbox": None,
-    }
+    options = {"max_modules": old["_max_modules"]}
+    return {"options": options, "history": history, "guard": old["_guard"], "mailbox": None}
 
 
 def _warmup(old: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,8 +22,9 @@ from lightning_gradguard.record.walk import walk
 from lightning_gradguard.verdicts import elements
 
 Sort = Literal["float", "int", "bool", "python"]
-_PLAIN = (Tensor, torch.nn.Parameter)
 Role = Literal["parameter", "buffer", "batch"]
+#: Says whether a search goes on over one argument of a call.
+Through = Callable[["Call", "Edge"], object] | None
 
 
 def counted(values: int) -> str:
@@ -37,12 +38,10 @@ class Range:
 
     def __init__(self, tensor: Tensor) -> None:
         self._bounds: Tensor | tuple[float, float] = (0.0, 0.0)
-        if type(tensor) in _PLAIN and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
+        if compat.is_dense(tensor) and tensor.is_cpu and not tensor.is_complex():
             # A replay's write barrier need not see this, and would take longer than the kernels do.
             with compat.without_dispatch_modes():
-                self._measure(
-                    elements(tensor) if tensor.is_complex() else tensor.data if tensor.requires_grad else tensor
-                )
+                self._measure(tensor.data if tensor.requires_grad else tensor)
         else:
             self._measure(elements(tensor))
 
@@ -68,10 +67,6 @@ class Range:
     def finite(self) -> bool:
         low, high = self.bounds
         return -math.inf < low <= high < math.inf
-
-    @property
-    def has_nan(self) -> bool:
-        return any(map(math.isnan, self.bounds))
 
     @property
     def peak(self) -> float:
@@ -156,6 +151,18 @@ class Value:
         return self.range is None or self.range.finite
 
     @property
+    def bounds(self) -> tuple[float, float] | None:
+        return None if self.range is None else self.range.bounds
+
+    @property
+    def has_nan(self) -> bool:
+        return any(map(math.isnan, self.bounds or ()))
+
+    @property
+    def is_constant(self) -> bool:
+        return self.bounds is not None and self.bounds[0] == self.bounds[1]
+
+    @property
     def live(self) -> bool:
         return self.received is not None and not self.received.zero
 
@@ -175,6 +182,10 @@ class Edge:
     nonfinite_count: int = 0
     nonfinite_unused: bool = False
     has_zeros: bool = False
+
+    @property
+    def live(self) -> bool:
+        return self.sent is not None and not self.sent.zero
 
 
 @dataclass(eq=False, slots=True)
@@ -247,7 +258,7 @@ class Record:
         return frozenset(ancestors(self.losses))
 
     def descendants(
-        self, values: Iterable[Value], through: Callable[[Call, Edge], object] | None = None, limit: int | None = None
+        self, values: Iterable[Value], through: Through = None, limit: int | None = None
     ) -> Iterator[Value]:
         """The values and what was computed from them, the nearest first, by way of the uses that `through` accepts."""
 
@@ -258,14 +269,18 @@ class Record:
 
         return walk(values, results, limit)
 
+    def got_gradient(self, value: Value) -> bool:
+        return any(edge.live for _, edge in self.users.get(value, ()))
+
+    def with_gradient(self) -> set[str]:
+        return {name for name, values in self.parameters.items() if any(map(self.got_gradient, values))}
+
     def derived_from(self, names: Iterable[str]) -> set[Value]:
         """The values of these parameters, and every value that was computed from them."""
         return set(self.descendants(value for name in names for value in self.parameters.get(name, ())))
 
 
-def ancestors(
-    values: Iterable[Value], through: Callable[[Call, Edge], object] | None = None, limit: int | None = None
-) -> Iterator[Value]:
+def ancestors(values: Iterable[Value], through: Through = None, limit: int | None = None) -> Iterator[Value]:
     """The values and what they were computed from, the nearest first, by way of the uses that `through` accepts."""
 
     def inputs(value: Value) -> list[Value]:

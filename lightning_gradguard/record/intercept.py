@@ -68,7 +68,7 @@ class Interceptor(TorchFunctionMode):
 
     def _branch(self, condition: Any, if_true: Any, if_false: Any, operands: tuple[Any, ...]) -> Any:
         """torch cannot differentiate a `cond` that it has not compiled, and compiles none in a replay."""
-        if not compat.has_dispatch_mode():
+        if compat.top_dispatch_mode() is None:
             # A real step keeps the zero gradients of the other branch, which DDP and momentum depend on.
             with torch.compiler.set_stance("default"):
                 return torch.cond(condition, if_true, if_false, operands)
@@ -176,7 +176,7 @@ def _constructor(name: str, construct: Callable[..., Any]) -> Callable[..., Any]
 @interpreter.SharedSwitch
 @contextmanager
 def _entry_points_replaced() -> Iterator[None]:
-    checkpoints, generator = compat.NON_REENTRANT_CHECKPOINT
+    checkpoints, generator = torch.utils.checkpoint, compat.CHECKPOINT_GENERATOR
     fused = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
     replacements: list[tuple[Any, str, Any]] = [
         (compat.FUNCTION_BASE, "apply", classmethod(_apply)),

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_gradguard import compat
@@ -16,6 +15,8 @@ from lightning_gradguard.record.graph_release import SAFE_NODES, Nodes
 from lightning_gradguard.record.walk import walk
 
 _Grads = Sequence[Tensor | None]
+#: The recorded inputs to which a node leads, each with its place among the gradients that the node sends.
+_Exits = list[tuple[int, Edge]]
 CAPTURED = "captured"
 # Up to here a search of the inputs for each edge of the graph is faster than an index.
 _FEW_INPUTS = 8
@@ -107,9 +108,7 @@ class Joiner:
         self._nodes.add([node])
         return True
 
-    def _note_both(
-        self, call: Call, number: int, exits: list[tuple[int, Edge]], sent: _Grads, received: _Grads
-    ) -> None:
+    def _note_both(self, call: Call, number: int, exits: _Exits, sent: _Grads, received: _Grads) -> None:
         tracer = interpreter.pause_tracer()
         try:
             self._note_received(call.outputs[0], number, received)
@@ -134,7 +133,7 @@ class Joiner:
             value.received = _stronger(value.received, received)
             # It matters only where a NaN is first made of a finite gradient.
             positions = value.nonfinite_at if received is not None and received.finite else None
-            if positions is not None and _is_dense(grad) and grad.shape == positions.shape:
+            if positions is not None and compat.is_dense(grad) and grad.shape == positions.shape:
                 value.nonfinite_unused = positions.all_zero_in(grad)
 
     def _summary(self, grad: Tensor) -> Range | None:
@@ -144,7 +143,7 @@ class Joiner:
             self._last = key, weakref.ref(grad), summary(grad)
         return self._last[2]
 
-    def _note_sent(self, call: Call, exits: list[tuple[int, Edge]], sent: _Grads, received: _Grads) -> None:
+    def _note_sent(self, call: Call, exits: _Exits, sent: _Grads, received: _Grads) -> None:
         self.hooks_run += 1
         with compat.without_modes():
             for position, edge in exits:
@@ -153,16 +152,12 @@ class Joiner:
                 if grad is None:
                     continue
                 if not self.listening:
-                    if (
-                        self._nonfinite
-                        and self.nonfinite_slope is None
-                        and _is_dense(grad)
-                        and not grad.isfinite().all()
-                    ):
+                    is_wanted = self._nonfinite and self.nonfinite_slope is None and compat.is_dense(grad)
+                    if is_wanted and not grad.isfinite().all():
                         self.nonfinite_slope = call, _all_unused(~grad.isfinite(), received[0])
                     continue
                 edge.sent = _stronger(edge.sent, self._summary(grad))
-                if not (self._nonfinite and edge.sent is not None and _is_dense(grad)):
+                if not (self._nonfinite and edge.sent is not None and compat.is_dense(grad)):
                     continue
                 if edge.sent.finite:
                     # A mask is only looked for among the calls that can be one.
@@ -195,12 +190,8 @@ def _stronger(old: Range | None, new: Range | None) -> Range | None:
     return new if old.zero or (old.finite and not new.finite) else old
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
-
-
 def _all_unused(nonfinite: Tensor, received: Tensor | None) -> bool:
-    if received is None or not _is_dense(received):
+    if received is None or not compat.is_dense(received):
         return False
     if received.shape == nonfinite.shape:
         return not (nonfinite & (received != 0)).any()

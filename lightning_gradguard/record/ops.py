@@ -195,10 +195,8 @@ _row("floor_divide", _ROUNDING, aliases="floordiv", derivative_raises=True, surr
 _row("sign sgn", stepwise=True, surrogate="sign", layer="Sign")
 _row("heaviside", stepwise=True, derivative_raises=True, surrogate="step")
 _row("histc histogram", stepwise=True)
-_row("bucketize", buckets=True, surrogate="bucket", layer="Bins")
-_row("searchsorted", buckets=True, surrogate="bucket_edges_first", layer="Bins")
-_row("bernoulli", _SAMPLER, surrogate="mean_of_draw")
-_row("poisson", _SAMPLER, surrogate="mean_of_draw")
+_row("bucketize searchsorted", buckets=True, surrogate="bucket", layer="Bins")
+_row("bernoulli poisson", _SAMPLER, surrogate="mean_of_draw")
 _row("normal", _SAMPLER, surrogate="reparametrized")
 _row("multinomial", _SAMPLER, chooses=True, surrogate="probabilities")
 _row("binomial", _SAMPLER)
@@ -214,11 +212,10 @@ _row("logical_and", aliases="and bitwise_and", unpacks=True, surrogate="and")
 _row("logical_or", aliases="or bitwise_or", surrogate="or")
 _row("logical_xor", aliases="xor bitwise_xor", surrogate="xor")
 _row("any", surrogate="any")
-_row("all", surrogate="all")
+_row("all is_all_true", surrogate="all")
 _row("remainder", aliases="mod", unpacks=True)
 _row("fmod rshift bitwise_right_shift", unpacks=True)
-_row("type float double half bfloat16 short char byte bool", _CAST)
-_row("long int", _CAST)
+_row("type float double half bfloat16 short char byte bool long int", _CAST)
 _row("to type_as", _CAST, reads_only_first=True)
 
 # Ways out of the graph. A checkpoint and `no_grad` are no calls, but a finding names them as its operation.
@@ -238,12 +235,8 @@ _row("__float__", shown_as="float", to_python="values")
 _row("__int__", shown_as="int", to_python="discrete")
 _row("__index__", shown_as="index", to_python="discrete")
 _row("__bool__", shown_as="bool", to_python="discrete")
-_row(
-    "autograd.grad",
-    differentiates=True,
-    cured_by="create_graph=True",
-    keep_history="pass `create_graph=True`, so that the loss can be differentiated through the result",
-)
+_CREATE_GRAPH = "pass `create_graph=True`, so that the loss can be differentiated through the result"
+_row("autograd.grad", differentiates=True, cured_by="create_graph=True", keep_history=_CREATE_GRAPH)
 _row("no_grad", keep_history="move this computation out of the region in which gradients are turned off")
 _row("checkpoint", cured_by="use_reentrant=False", keep_history="pass `use_reentrant=False` to `checkpoint`")
 
@@ -331,7 +324,6 @@ _row("backward register_hook retain_grad requires_grad set_requires_grad set_gra
 _row("empty_like", uninitialised=True, reads_nothing=True)
 _row("new_empty new_empty_strided", uninitialised=True, ignores_first=True)
 _row("empty empty_strided", uninitialised=True)
-_row("is_all_true", surrogate="all")
 _row("grad _grad _base", reads_nothing=True)
 
 

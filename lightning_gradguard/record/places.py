@@ -5,11 +5,13 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import takewhile
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -152,30 +154,24 @@ class Locator:
 
 def is_distribution_call() -> bool:
     """Whether a method of `torch.distributions` is making the current call."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _is_plumbing(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_filename.startswith(_TORCH + "distributions")
+    caller = next((code.co_filename for code in _callers() if not _is_plumbing(code.co_filename)), "")
+    return caller.startswith(_TORCH + "distributions")
 
 
 def is_optimizer_call() -> bool:
     """Whether the current call is part of an optimizer's `step`, as under manual optimization."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not anchored.__code__:
-        if frame.f_code.co_filename == _OPTIMIZER and frame.f_code.co_name == "wrapper":
-            return True
-        frame = frame.f_back
-    return False
+    in_step = takewhile(lambda code: code is not anchored.__code__, _callers())
+    return any(code.co_filename == _OPTIMIZER and code.co_name == "wrapper" for code in in_step)
 
 
 def is_sharding_call() -> bool:
     """Whether FSDP itself is making the current call, to gather or free parameters."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not compat.MODULE_CALL and _is_plumbing(frame.f_code.co_filename):
-        if frame.f_code.co_filename.startswith(_SHARDING):
-            return True
-        frame = frame.f_back
-    return False
+    plumbing = takewhile(lambda code: code is not compat.MODULE_CALL and _is_plumbing(code.co_filename), _callers())
+    return any(code.co_filename.startswith(_SHARDING) for code in plumbing)
+
+
+def _callers() -> Iterator[CodeType]:
+    return (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(2)))
 
 
 def remember_user_source() -> None:

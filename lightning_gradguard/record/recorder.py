@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from lightning_gradguard import compat
 from lightning_gradguard.compat import interpreter
 from lightning_gradguard.nested import plain, tensors_in
-from lightning_gradguard.record.arguments import by_name
 from lightning_gradguard.record.closing import copies_of, freeze
 from lightning_gradguard.record.graph import Call, Edge, Positions, Record, Role, Sort, Value
 from lightning_gradguard.record.intercept import Interceptor, Region, Routed
@@ -21,7 +20,7 @@ from lightning_gradguard.record.nodes import CAPTURED, Joiner, summary
 from lightning_gradguard.record.ops import FIRST, TABLE, Op, Slot, op_named
 from lightning_gradguard.record.places import Place, is_optimizer_call, is_sharding_call
 from lightning_gradguard.record.python_values import link_python_values
-from lightning_gradguard.record.spellings import Spelling, spelling_of
+from lightning_gradguard.record.spellings import Spelling, by_name, spelling_of
 
 # A record takes about 3 KiB for each call.
 MAX_CALLS = 1_000_000
@@ -63,9 +62,8 @@ class Recorder(Interceptor):
         self._bound: dict[int, tuple[weakref.ref[Tensor], Value, int, _Memory]] = {}
         self._memory: dict[int, _Memory] = {}
         self._parameters = {id(tensor): compat.plain_name(name) for name, tensor in model.named_parameters()}
-        self._labels: dict[int, tuple[Role, str]] = {
-            id(tensor): ("buffer", compat.plain_name(name)) for name, tensor in model.named_buffers()
-        }
+        buffers = compat.buffers_by_name(model)
+        self._labels: dict[int, tuple[Role, str]] = {id(tensor): ("buffer", name) for name, tensor in buffers.items()}
         self._is_sharded = any(map(compat.is_sharded, model.parameters()))
         self._regions: list[Region] = []
         self._first_pass: Iterator[Call] | None = None
@@ -84,15 +82,9 @@ class Recorder(Interceptor):
         trained = [copies[value] for value in parameters if value.tracked]
         inferred = [] if self._failure else link_python_values(calls, losses, trained)
         freeze([*copies.values(), *inferred])
-        by_name = {name: tuple(copies[value] for value in values) for name, values in self._parameter_values.items()}
-        return Record(
-            (*calls, *inferred),
-            tuple(losses),
-            MappingProxyType(by_name),
-            frozenset(self._edited),
-            self._failure,
-            self._locates_nonfinite,
-        )
+        named = {name: tuple(copies[value] for value in values) for name, values in self._parameter_values.items()}
+        facts = frozenset(self._edited), self._failure, self._locates_nonfinite
+        return Record((*calls, *inferred), tuple(losses), MappingProxyType(named), *facts)
 
     def label(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Name the entries of the batch."""
@@ -127,10 +119,11 @@ class Recorder(Interceptor):
         if not self._failure:
             try:
                 with compat.without_modes():
-                    if not spelling.op.one_per_argument:
+                    if spelling.op.one_per_argument:
+                        for argument, own in zip(arguments, result, strict=True):
+                            self._note(func, spelling, {}, [argument], own, body)
+                    else:
                         self._note(func, spelling, named, arguments, result, body)
-                    for argument, own in zip(arguments, result, strict=True) if spelling.op.one_per_argument else ():
-                        self._note(func, spelling, {}, [argument], own, body)
             except Exception as error:
                 self._fail(error)
         return result
@@ -388,11 +381,8 @@ def _may_be_unit(call: Call, result: Tensor) -> bool:
 def _magnitudes(call: Call, result: Tensor) -> Tensor:
     """An element that a mask has set to zero before the normalisation takes no part in it."""
     maker = call.inputs[0].value.call
-    is_masked = (
-        call.op.normalises != "features"
-        and maker is not None
-        and (maker.op.scales or maker.op.selects or maker.op.writes_at_indices)
-    )
+    may_mask = maker is not None and (maker.op.scales or maker.op.selects or maker.op.writes_at_indices)
+    is_masked = may_mask and call.op.normalises != "features"
     return result.abs().masked_fill(result == 0, 1) if is_masked else result.abs()
 
 

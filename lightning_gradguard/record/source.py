@@ -3,12 +3,13 @@
 import ast
 import hashlib
 import linecache
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from types import CodeType
 from typing import NamedTuple
+
+from lightning_gradguard.record.walk import walk
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _GRAD_SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
@@ -91,6 +92,11 @@ def fingerprint(spot: Spot) -> str:
     return f"{name}: {text} #{alike.index(statement)}.{place}"
 
 
+def calls_named(name: str, node: ast.AST) -> list[ast.Call]:
+    calls = [each for each in ast.walk(node) if isinstance(each, ast.Call)]
+    return [call for call in calls if ast.unparse(call.func).rpartition(".")[2] == name]
+
+
 def grad_switch(spot: Spot) -> Spot | None:
     """The line of a `with torch.no_grad()`, a decorator or the like that encloses the spot."""
     for node in reversed(enclosing(spot)):
@@ -110,7 +116,12 @@ def grad_switch(spot: Spot) -> Spot | None:
 # Code objects from different files can compare equal, so the file is part of the key.
 @lru_cache(maxsize=4096)
 def _enclosing(file: str, spot: Spot) -> tuple[ast.AST, ...]:
-    return _nodes_around(*_locate(file, spot))
+    text, spot = _locate(file, spot)
+    node, span, nodes = _parse(text), _span(spot), []
+    while node is not None:
+        nodes.append(node)
+        node = next((child for child in _positioned_children(node) if _holds(child, spot.line, span)), None)
+    return tuple(nodes) if len(nodes) > 1 else ()
 
 
 @lru_cache(maxsize=4096)
@@ -143,16 +154,10 @@ def _is_same(left: CodeType, right: CodeType) -> bool:
 def _functions_in(text: str) -> dict[str, list[CodeType]]:
     functions: dict[str, list[CodeType]] = {}
     with suppress(SyntaxError, ValueError):
-        for code in _nested(compile(text, "<source>", "exec", dont_inherit=True)):
+        module = compile(text, "<source>", "exec", dont_inherit=True)
+        for code in walk([module], lambda code: [each for each in code.co_consts if isinstance(each, CodeType)]):
             functions.setdefault(code.co_name, []).append(code)
     return functions
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
 
 
 @lru_cache(maxsize=256)
@@ -163,15 +168,6 @@ def _statements_in(scope: ast.AST) -> dict[tuple[type, str], list[ast.AST]]:
         if isinstance(node, ast.stmt):
             statements.setdefault((type(node), _header(node)), []).append(node)
     return statements
-
-
-def _nodes_around(text: str, spot: Spot) -> tuple[ast.AST, ...]:
-    node: ast.AST | None = _parse(text)
-    span, nodes = _span(spot), []
-    while node is not None:
-        nodes.append(node)
-        node = next((child for child in _positioned_children(node) if _holds(child, spot.line, span)), None)
-    return tuple(nodes) if len(nodes) > 1 else ()
 
 
 @lru_cache(maxsize=32)

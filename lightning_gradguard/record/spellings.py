@@ -1,15 +1,20 @@
-"""Tells which operation a torch call is, whether it was written as a function, a method, an operator or in place."""
+"""Tells which operation a torch call is and names its arguments, however it was written."""
 
+import inspect
 from functools import lru_cache
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from lightning_gradguard.record.ops import TABLE, Op, op_named
+from lightning_gradguard import compat
+from lightning_gradguard.record.ops import FIRST, TABLE, Op, Slot, op_named
 
 # Python's binary operators, which also have a reflected form (`__radd__`) and an in-place one (`__iadd__`).
 _OPERATORS = {"add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul"}
 _OPERATORS |= {"and", "or", "xor", "lshift", "rshift"}
+_FUNCTIONS = (BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType)
 
 
 class Spelling(NamedTuple):
@@ -44,3 +49,51 @@ def _parsed(name: str) -> Spelling:
         return Spelling(op_named(name[3:-2]), name[2] == "i", name[2] == "r")
     op = op_named(name.strip("_").removeprefix("special_").removeprefix("linalg_"))
     return Spelling(op, op.returns_none if is_special else name.endswith("_"), False)
+
+
+def slots_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Slot, ...]:
+    """The name of each positional argument, and then those of the parameters that were not given by position.
+
+    torch's `self` is called `input`, as in its functions. An argument without a name keeps its position.
+    """
+    # Any other callable may lead to the model, which the cache would keep alive.
+    key = func if type(func) in _FUNCTIONS else None
+    return _slots(key, tuple([isinstance(arg, Tensor) for arg in args]), tuple(kwargs))
+
+
+def by_name(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Slot, Any]:
+    """The arguments in the order of the signature."""
+    slots = slots_of(func, args, kwargs)
+    named = dict(zip(slots, args, strict=False))
+    return named | {slot: kwargs[slot] for slot in (*slots, *kwargs) if slot in kwargs} if kwargs else named
+
+
+@lru_cache(maxsize=4096)
+def _slots(func: Any, are_tensors: tuple[bool, ...], keywords: tuple[str, ...]) -> tuple[Slot, ...]:
+    def fit(signature: dict[str, bool]) -> tuple[int, bool]:
+        agreeing = sum(given == wanted for given, wanted in zip(are_tensors, signature.values(), strict=False))
+        return agreeing + sum(name in signature for name in keywords), len(signature) >= len(are_tensors)
+
+    names: list[Slot] = list(max(_signatures(func), key=fit, default=()))
+    if len(are_tensors) > len(names):
+        # The last parameter is a list that was spelt out, as in `x.view(2, 3)`.
+        names = names[:-1] or [FIRST]
+    return (*names, *range(len(names), len(are_tensors)))
+
+
+def _signatures(func: Any) -> list[dict[str, bool]]:
+    """For each overload, its parameters, and whether each takes a tensor."""
+    if func is None:
+        return []
+    if func.__name__ in ("__getitem__", "__setitem__"):
+        return [{FIRST: True, "indices": False, "value": False}]
+    if inspect.isfunction(original := inspect.unwrap(func)):
+        code = original.__code__
+        return [{FIRST if name == "self" else name: False for name in code.co_varnames[: code.co_argcount]}]
+    signatures = [
+        {FIRST if each.name == "self" else each.name: "Tensor" in str(each.type) for each in schema.arguments}
+        for schema in compat.schemas_named(func.__name__)
+    ]
+    # A method takes its tensor first, wherever the function has it: `x.where(mask, y)` is `torch.where(mask, x, y)`.
+    is_method = func.__qualname__.startswith("Tensor")
+    return [{FIRST: True} | each if is_method else each for each in signatures if any(each.values())]

@@ -1,6 +1,6 @@
 """The repairs that are in force, and the mode that each calls for at a point of the run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import nn
@@ -39,15 +39,6 @@ class Repair:
         if self.action == SAFE_BACKWARD:
             return SAFE_BACKWARD
         return STRAIGHT_THROUGH if self.until_epoch is None and self.until_step is None else SOFT
-
-
-def end_warmups(repairs: list[Repair], epoch: int, step: int) -> Iterator[Repair]:
-    """End the warmups that are over, for good, and yield them."""
-    for repair in repairs:
-        until_epoch, until_step = repair.until_epoch, repair.until_step
-        if (until_epoch is not None and epoch >= until_epoch) or (until_step is not None and step >= until_step):
-            repair.until_epoch = repair.until_step = None
-            yield repair
 
 
 def applied(repairs: list[Repair], patcher: Patcher) -> Patcher:

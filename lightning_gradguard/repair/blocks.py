@@ -58,11 +58,8 @@ class _Surrogates(_BlockMode):
             return func(*args, **kwargs)
         carried = [carry for tensor in tensors if (carry := carries.get(tensor)) is not None]
         if op.to_python:
-            carries.loose += [
-                each
-                for each in carried
-                if isinstance(each, Choice) and not any(each.table is other.table for other in carries.loose)
-            ]
+            known = {id(choice.table) for choice in carries.loose}
+            carries.loose += [each for each in carried if isinstance(each, Choice) and id(each.table) not in known]
             return func(*args, **kwargs)
         opens = opens_a_cut(op) and any(tensor.requires_grad for tensor in tensors)
         with torch.enable_grad() if is_draw else nullcontext():

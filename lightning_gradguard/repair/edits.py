@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_gradguard.explain.fault import Fault
 from lightning_gradguard.record import source
@@ -39,23 +39,24 @@ def plan_edits(fault: Fault, calls: list[Call], record: Record) -> list[Edit]:
     if keyword := op_named(fault.cause.op or "").cured_by:
         return _keyword_edits(fault, keyword)
     block = SURROGATES if fault.paths else SAFE
-    statements = [_statement_of(call) for call in calls if not call.implicit]
-    edits = {
-        Edit(file, source.digest(text), node.lineno, node.end_lineno or node.lineno, block)
-        for file, text, node in filter(None, statements)
-    }
-    if not edits or None in statements or (fault.paths and _would_treat_others(edits, calls, record)):
+    found = [_block_around(call, block) for call in calls if not call.implicit]
+    edits = set(filter(None, found))
+    if not edits or None in found or (fault.paths and _would_treat_others(edits, calls, record)):
         return []
     return _merged(edits)
 
 
-def _statement_of(call: Call) -> tuple[str, str, ast.stmt] | None:
-    """The innermost statement of the user's that runs the call, and has lines of its own."""
+def _edit_of(spot: Spot, node: ast.stmt | ast.expr) -> Edit:
+    digest = source.digest(source.text_of(spot))
+    return Edit(spot.code.co_filename, digest, node.lineno, node.end_lineno or node.lineno)
+
+
+def _block_around(call: Call, block: str) -> Edit | None:
+    """The block goes around the innermost statement of the user's that runs the call, and has lines of its own."""
     for spot in reversed(call.place.spots):
         # The statement that defines a lambda or a generator is not the one that runs it.
-        if not is_user_file(spot.code.co_filename) or (
-            spot.code.co_name.startswith("<") and spot.code.co_name != "<module>"
-        ):
+        is_anonymous = spot.code.co_name.startswith("<") and spot.code.co_name != "<module>"
+        if is_anonymous or not is_user_file(spot.code.co_filename):
             continue
         text, nodes = source.text_of(spot), source.enclosing(spot)
         if not nodes:
@@ -65,7 +66,7 @@ def _statement_of(call: Call) -> tuple[str, str, ast.stmt] | None:
                 break
             if isinstance(node, ast.stmt) and _has_own_lines(node, text):
                 suspends = any(isinstance(each, (ast.Yield, ast.YieldFrom, ast.Await)) for each in ast.walk(node))
-                return None if suspends else (spot.code.co_filename, text, node)
+                return None if suspends else replace(_edit_of(spot, node), block=block)
     return None
 
 
@@ -119,28 +120,10 @@ def _keyword_edits(fault: Fault, keyword: str) -> list[Edit]:
     if place is None or not place.spots or not is_user_file((spot := place.spots[-1]).code.co_filename):
         return []
     name = (fault.cause.op or "").rpartition(".")[2]
-    nodes = source.enclosing(spot)[-1:]
-    found = [
-        each
-        for node in nodes
-        for each in ast.walk(node)
-        if isinstance(each, ast.Call) and ast.unparse(each.func).rpartition(".")[2] == name
-    ]
+    found = [each for node in source.enclosing(spot)[-1:] for each in source.calls_named(name, node)]
     # Python 3.10 gives only the statement. A keyword may also hide in `**options`, or be given by position.
-    if (
-        len(found) != 1
-        or any(each.arg is None for each in found[0].keywords)
-        or (call.op.differentiates and len(found[0].args) > 4)
-    ):
+    if len(found) != 1 or any(each.arg is None for each in found[0].keywords):
         return []
-    node = found[0]
-    return [
-        Edit(
-            spot.code.co_filename,
-            source.digest(source.text_of(spot)),
-            node.lineno,
-            node.end_lineno or node.lineno,
-            keyword=keyword,
-            end_column=node.end_col_offset or 0,
-        )
-    ]
+    if call.op.differentiates and len(found[0].args) > 4:
+        return []
+    return [replace(_edit_of(spot, found[0]), keyword=keyword, end_column=found[0].end_col_offset or 0)]

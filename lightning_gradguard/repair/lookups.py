@@ -44,10 +44,8 @@ def _along(call: Operands, hard: Tensor, dim: int, indices: Tensor) -> Tensor | 
     weights, candidates = (part.expand(*hard.shape, -1) for part in blend)
     _check_size(weights.numel())
     # `take_along_dim` broadcasts its source.
-    shape = [
-        max(sizes) if axis != dim % hard.dim() else sizes[0]
-        for axis, sizes in enumerate(zip(source.shape, hard.shape, strict=True))
-    ]
+    shape = [max(sizes) for sizes in zip(source.shape, hard.shape, strict=True)]
+    shape[dim] = source.shape[dim]
     options = source.unsqueeze(-1).expand(*shape, weights.shape[-1]).gather(dim % hard.dim(), candidates)
     return (options * weights).sum(-1)  # type: ignore[no-any-return]
 
@@ -58,10 +56,8 @@ def getitem(call: Operands, hard: Tensor) -> Tensor | None:
     if found is None:
         return None
     index, position, dim, weights, candidates = found
-    if all(
-        part is Ellipsis or (isinstance(part, slice) and part == slice(None))
-        for part in index[:position] + index[position + 1 :]
-    ):
+    others = index[:position] + index[position + 1 :]
+    if all(part is Ellipsis or (isinstance(part, slice) and part == slice(None)) for part in others):
         return _mix_rows(source, dim, weights, candidates)
     _check_size(hard.numel() * weights.shape[-1])
     options = source[(*index[:position], candidates, *index[position + 1 :])]
@@ -168,9 +164,8 @@ def _reclaimed(call: Operands, indices: Tensor, size: int) -> Choice | None:
             continue
         offsets, width = indices.flatten() - own, table.shape[-1]
         if ((offsets >= 0) & (offsets % width == 0) & (offsets + width <= size)).all():
-            rest = torch.ones_like(picked, dtype=torch.bool).index_fill(
-                0, torch.arange(start, start + len(own), device=own.device), False
-            )
+            rest = torch.ones_like(picked, dtype=torch.bool)
+            rest[start : start + len(own)] = False
             loose[:] = [Choice.of(table[rest], picked[rest])]
             return Choice.of(table[start : start + len(own)], own.view(indices.shape))
     return None

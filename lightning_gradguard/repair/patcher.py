@@ -29,15 +29,13 @@ class Patcher(Interceptor):
         #: The sites that have been called, and why a surrogate could not be built at some.
         self.reached: set[str] = set()
         self.failures: dict[str, str] = {}
-        self.treatments: dict[str, str] = {}
-        self._ops: set[str] = set()
-        self._carries = Carries()
         self.treat(treatments)
 
     def treat(self, treatments: Iterable[tuple[str, str]]) -> None:
         """Replace the treatments by these pairs of site and treatment."""
         self.treatments = dict(treatments)
         self._ops = set(map(op_of_site, self.treatments))
+        self._carries = Carries()
 
     def end_step(self) -> None:
         self._carries = Carries()

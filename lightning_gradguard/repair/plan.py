@@ -15,6 +15,7 @@ from lightning_gradguard.record.walk import walk
 _REPAIRABLE = ("hard_where", "discretization", "index_rebuild")
 # A fill this large stands for minus infinity, and no blend with it means anything.
 _HUGE_FILL = 1e4
+_UNPACKED = "the digits of one integer are taken apart, and no surrogate can tell their slopes apart"
 
 
 @dataclass
@@ -44,9 +45,7 @@ def plan_repair(fault: Fault, record: Record, modules: Mapping[str, nn.Module]) 
             inline.append(cut)
     calls = _with_companions(inline, record, fault.parameters) if inline else []
     if any(call.op.unpacks and call.outputs[0].sort == "int" for call in calls):
-        return Plan(
-            refusal="the digits of one integer are taken apart, and no surrogate can tell their slopes apart"
-        ), []
+        return Plan(refusal=_UNPACKED), []
     sites = [call.site for call in calls if not call.implicit and call.outputs[0].sort != "python"]
     # A hard layer has a mode, which is the better change.
     return Plan(list(layers), list(dict.fromkeys(sites))), [] if layers else calls
@@ -73,9 +72,7 @@ def _refusal(cut: Cut) -> str | None:
         return f"a surrogate gradient is no cure for {cut.cause.kind}"
     if any(not call.grad_enabled and not call.place.in_distribution for call in calls):
         return "it runs with gradients turned off, which is often meant, so the guard never undoes it"
-    opener = next(
-        hop.call for hop in cut.hops if hop.result.sort != "float" or hop.call.op.stepwise or hop is cut.hops[-1]
-    )
+    opener = next((hop.call for hop in cut.hops if hop.result.sort != "float" or hop.call.op.stepwise), calls[-1])
     if any(hop.result.sort == "python" for hop in cut.hops) and not opener.op.chooses:
         return "the value passes through Python numbers, which can carry no surrogate"
     if opener.op.surrogate is None:
@@ -93,12 +90,8 @@ def _refusal(cut: Cut) -> str | None:
 
 def _is_raw_parameter(value: Value) -> bool:
     """Whether nothing keeps a value in range: it is a parameter, at most moved about or divided by its sum."""
-    while (
-        value.call is not None
-        and value.call.inputs
-        and (value.call.op.moves or value.call.op.casts or value.call.op.normalises == "ratio")
-    ):
-        value = value.call.inputs[0].value
+    while value.inputs and (call := value.call) and (call.op.moves or call.op.casts or call.op.normalises == "ratio"):
+        value = value.inputs[0]
     return value.is_parameter
 
 

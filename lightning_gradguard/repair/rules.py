@@ -10,6 +10,8 @@ from torch import Tensor
 
 from lightning_gradguard import surrogates
 from lightning_gradguard.nested import tensors_in
+from lightning_gradguard.record.ops import FIRST
+from lightning_gradguard.record.spellings import by_name
 from lightning_gradguard.repair import lookups
 from lightning_gradguard.repair.carries import Carry, Chain, Choice, Operands, Soft
 
@@ -55,16 +57,10 @@ def _cast(call: Operands, hard: Tensor) -> Twin:
     return 1 - surrogates.soft_equal(smooth) if hard.dtype == torch.bool and x.dtype != torch.bool else smooth
 
 
-def _bucketize(call: Operands, hard: Tensor) -> Twin:
-    return _bucket(call, call.args[0], call.get(1, "boundaries"))
-
-
-def _searchsorted(call: Operands, hard: Tensor) -> Twin:
-    return _bucket(call, call.get(1, "input"), call.args[0])
-
-
-def _bucket(call: Operands, x: Tensor, edges: Tensor) -> Twin:
-    if edges.dim() != 1:
+def _bucket(call: Operands, hard: Tensor) -> Twin:
+    named = by_name(call.func, call.args, call.kwargs)
+    x, edges = named[FIRST], named.get("boundaries", named.get("sorted_sequence"))
+    if edges is None or edges.dim() != 1:
         raise lookups.NoSurrogateError("the boundaries have more than one dimension")
     return surrogates.soft_bucket(call.smooth(x), edges.to(x.dtype))
 
@@ -105,9 +101,8 @@ def _chosen(call: Operands, table: Tensor, hard: Tensor) -> Choice:
 
 
 def _where(call: Operands, hard: Tensor) -> Twin:
-    if getattr(call.func, "__qualname__", "").startswith("Tensor"):
-        return _select(call, hard, call.get(2, "other"), call.get(1, "condition"), call.args[0])
-    return _select(call, hard, call.get(2, "other"), call.get(0, "condition"), call.get(1, "input"))
+    named = by_name(call.func, call.args, call.kwargs)
+    return _select(call, hard, named["other"], named["condition"], named[FIRST])
 
 
 def _masked_fill(call: Operands, hard: Tensor) -> Twin:
@@ -199,8 +194,7 @@ RULES: dict[str, _Rule] = {
     "step": lambda call, hard: surrogates.soft_step(call.smooth(call.args[0])),
     "cast": _cast,
     "offset": _add,
-    "bucket": _bucketize,
-    "bucket_edges_first": _searchsorted,
+    "bucket": _bucket,
     "mean_of_draw": _mean_of_draw,
     "reparametrized": _reparametrized,
     "probabilities": _probabilities,

@@ -97,9 +97,8 @@ class _UnusedRows(_Unused):
         mask, dims = self._mask, sorted(dim % grad.dim() for dim in self._dims)
         for dim in dims:
             mask = mask.unsqueeze(dim) if self._mask.dim() < grad.dim() else mask.all(dim, keepdim=True)
-        fits = mask.dim() == grad.dim() and all(
-            size in (1, full) for size, full in zip(mask.shape, grad.shape, strict=True)
-        )
+        sizes = zip(mask.shape, grad.shape, strict=False)
+        fits = mask.dim() == grad.dim() and all(size in (1, full) for size, full in sizes)
         return grad.masked_fill(mask, 0) if fits else grad
 
 

@@ -1,7 +1,9 @@
 """Keeps what a forward pass changes, so that a bad step can be taken back."""
 
 import math
+from bisect import bisect
 from collections import defaultdict, deque
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -40,9 +42,8 @@ class StepBackup:
         """A probe copies the other tensors too, to see which of them the step edits."""
         modules = list(self._model.modules())
         tables: list[dict[str, Any]] = [table for table in map(compat.own_buffers, modules) if table]
-        self._buffer_places = [
-            (table, name, each) for table in tables for name, each in table.items() if _is_plain(each)
-        ]
+        places = ((table, name, buffer) for table in tables for name, buffer in table.items())
+        self._buffer_places = [place for place in places if _is_plain(place[-1])]
         self._buffers.save([buffer for *_, buffer in self._buffer_places])
         self._attributes, self._containers = [], []
         others: list[Tensor] = []
@@ -50,13 +51,8 @@ class StepBackup:
         for module in (module for module in modules if not isinstance(module, Metric)):
             self._save_attributes(vars(module), others, goes_deeper=True)
         self._known_edited.update({id(tensor): tensor for tensor in self._probed.changed()})
-        if is_probe:
-            frozen = [tensor for tensor in self._model.parameters() if not tensor.requires_grad]
-            self._probed.save(
-                _smallest([each for each in (*others, *frozen) if _is_plain(each) and each.is_floating_point()])
-            )
-        else:
-            self._probed.save([])
+        frozen = (tensor for tensor in self._model.parameters() if not tensor.requires_grad)
+        self._probed.save(_smallest_floats([*others, *frozen]) if is_probe else [])
         self._edited.save(list(self._known_edited.values()))
 
     def buffers_before(self) -> dict[int, Tensor]:
@@ -77,7 +73,7 @@ class StepBackup:
                     table.__setitem__(name, before[name]) if name in before else table.pop(name)
         for container, before in self._containers:
             # One that has grown is a log, whose length other code may rely on.
-            old, new = (list(each.values()) if isinstance(each, dict) else list(each) for each in (before, container))
+            old, new = _contents(before), _contents(container)
             if len(old) == len(new) and _is_nonfinite([item for item in new if not any(item is each for each in old)]):
                 snapshots.restore_from(container, before)
 
@@ -87,12 +83,9 @@ class StepBackup:
             item = table[name]
             if isinstance(item, Tensor):
                 tensors.append(item)
-            elif type(item) in _CONTAINERS:
-                if len(item) <= _FEW_ITEMS:
-                    self._containers.append((item, item.copy()))
-                    tensors += [
-                        each for each in (item.values() if type(item) is dict else item) if isinstance(each, Tensor)
-                    ]
+            elif type(item) in _CONTAINERS and len(item) <= _FEW_ITEMS:
+                self._containers.append((item, item.copy()))
+                tensors += [each for each in _contents(item) if isinstance(each, Tensor)]
             elif goes_deeper and type(item).__dictoffset__ and not callable(item) and is_users(type(item)):
                 self._save_attributes(attribute_tables(item)[0], tensors, goes_deeper=False)
 
@@ -150,15 +143,14 @@ def _is_same(tensor: Tensor, copy: Tensor) -> bool:
     return torch.equal(now, before) or (now.is_cpu and compat.same_bits(now, before))
 
 
-def _smallest(tensors: list[Tensor]) -> list[Tensor]:
-    chosen, total = [], 0
-    for tensor in sorted(
-        (each for each in tensors if type(each) in (Tensor, nn.Parameter)), key=lambda each: each.nbytes
-    ):
-        if (total := total + tensor.nbytes) > _PROBED_BYTES:
-            break
-        chosen.append(tensor)
-    return chosen
+def _smallest_floats(tensors: list[Tensor]) -> list[Tensor]:
+    floats = [each for each in tensors if compat.is_dense(each) and not each.is_meta and each.is_floating_point()]
+    floats.sort(key=lambda each: each.nbytes)
+    return floats[: bisect(list(accumulate(each.nbytes for each in floats)), _PROBED_BYTES)]
+
+
+def _contents(container: Any) -> list[Any]:
+    return list(container.values() if isinstance(container, dict) else container)
 
 
 def _is_nonfinite(item: Any) -> bool:
@@ -167,5 +159,5 @@ def _is_nonfinite(item: Any) -> bool:
     if isinstance(item, np.ndarray | np.floating):
         return item.dtype.kind == "f" and not np.isfinite(item).all()
     if isinstance(item, (list, tuple, dict)) and len(item) <= _FEW_ITEMS:
-        return any(map(_is_nonfinite, item.values() if isinstance(item, dict) else item))
+        return any(map(_is_nonfinite, _contents(item)))
     return isinstance(item, float) and not math.isfinite(item)

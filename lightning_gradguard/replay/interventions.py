@@ -12,11 +12,10 @@ from lightning_gradguard.explain.cuts import Cut
 from lightning_gradguard.explain.fault import Fault
 from lightning_gradguard.explain.paths import hops
 from lightning_gradguard.nested import map_tensors, tensors_in
-from lightning_gradguard.record.arguments import by_name, slots_of
 from lightning_gradguard.record.graph import Call
 from lightning_gradguard.record.intercept import Interceptor, Routed
 from lightning_gradguard.record.ops import FIRST, Slot
-from lightning_gradguard.record.spellings import spelling_of
+from lightning_gradguard.record.spellings import by_name, slots_of, spelling_of
 
 # Finite, and inside the domain of a logarithm, a root and a divisor alike, also as `1 - x`.
 _HARMLESS = 0.5
@@ -49,19 +48,18 @@ class _Across(torch.autograd.Function):
 class Bridge(Interceptor):
     """Carries a gradient across the leading cuts of each fault: from where a cut's result is used, back to its input.
 
-    The faults are kept apart, so that one replay can test many.
+    The faults are kept apart, so that one replay can test many. Each whose cut a gradient reaches joins `crossed`.
     """
 
-    def __init__(self, model: nn.Module, faults: Iterable[Fault]) -> None:
+    def __init__(self, model: nn.Module, faults: Iterable[Fault], crossed: set[Fault]) -> None:
         super().__init__(model)
+        self._crossed = crossed
         self._starts: dict[str, dict[tuple[Slot, Fault], None]] = {}
         self._ends: dict[str, dict[tuple[Slot, Fault], None]] = {}
         self._ops: set[str] = set()
         self._ending_at_loss: dict[Fault, None] = {}
         self._sources: dict[Fault, dict[int, Tensor]] = {}
         self._calls: dict[tuple[str, Slot, Fault], tuple[int, int]] = {}
-        #: The faults whose cut a gradient has come back to.
-        self.crossed: set[Fault] = set()
         for fault in faults:
             self._sources[fault] = {}
             for cut in (cut for cuts in fault.paths for cut in cuts if cut.line == cuts[0].line):
@@ -123,7 +121,7 @@ class Bridge(Interceptor):
 
     def _across(self, fault: Fault, like: Tensor) -> Tensor:
         sources = self._sources[fault].values()
-        zeros: Tensor = compat.raw_apply(_Across, partial(self.crossed.add, fault), like.detach(), *sources)
+        zeros: Tensor = compat.raw_apply(_Across, partial(self._crossed.add, fault), like.detach(), *sources)
         return zeros
 
 
@@ -142,16 +140,14 @@ class Nudge(Interceptor):
         if x.is_floating_point():
             # Large and uneven, so that a threshold or a ranking further on gives way too.
             x = x + self._direction * 3 * (1 + x.abs()) * (0.2 + torch.linspace(1, 0, x.numel()).view_as(x).to(x))
+        elif x.dtype == torch.bool:
+            x = ~x
         else:
-            x = (
-                ~x
-                if x.dtype == torch.bool
-                else x + self._direction * (torch.arange(x.numel()) % 2 == 0).view_as(x).to(x)
-            )
+            x = x + self._direction * (torch.arange(x.numel()) % 2 == 0).view_as(x).to(x)
         return func(x, *args[1:], **kwargs)
 
 
-class Antidote(Interceptor):
+class NanFilter(Interceptor):
     """Keeps NaN and inf from leaving the calls that a finding blames."""
 
     def __init__(self, model: nn.Module, faults: Iterable[Fault]) -> None:

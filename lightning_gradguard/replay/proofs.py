@@ -5,11 +5,10 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from lightning_gradguard.explain.fault import Fault
 from lightning_gradguard.findings import Certainty
-from lightning_gradguard.replay.interventions import Antidote, Bridge, Nudge
+from lightning_gradguard.replay.interventions import Bridge, NanFilter, Nudge
 from lightning_gradguard.replay.runner import NoReplay, Outcome, Replay
 
 # Faults that lie on each other's paths need a replay each. Beyond this many, the rest stay suspected.
@@ -39,7 +38,7 @@ def prove_dead(faults: Sequence[Fault], replay: Replay | NoReplay) -> dict[Fault
         return prove_dead(faults, baseline)
     real = _that_reach_the_loss(faults, replay, baseline)
     proofs = dict.fromkeys(real, Proof("suspected", "a replay of the step did not reproduce the fault"))
-    waiting = [fault for fault in real if fault.hidden or _leaves_noise(fault) or not baseline.live(fault.parameters)]
+    waiting = [fault for fault in real if fault.hidden or fault.leaves_noise or not baseline.live(fault.parameters)]
     for _ in range(_MOST_ROUNDS):
         together = _independent(waiting)
         proofs |= _bridged(together, replay, baseline) if together else {}
@@ -51,7 +50,7 @@ def prove_nonfinite(faults: Sequence[Fault], replay: Replay | NoReplay) -> dict[
     if isinstance(replay, NoReplay):
         return dict.fromkeys(faults, Proof("suspected", replay.reason))
     # All at once, since causes that share a parameter hide each other's cure.
-    outcome = replay.under(lambda model: Antidote(model, faults)) if faults else None
+    outcome = replay.under(lambda model: NanFilter(model, faults)) if faults else None
     return {fault: _cured(fault, faults, outcome) for fault in faults if outcome is not None}
 
 
@@ -92,32 +91,22 @@ def _independent(faults: Sequence[Fault]) -> dict[Fault, None]:
 
 
 def _bridged(faults: Collection[Fault], replay: Replay, baseline: Outcome) -> dict[Fault, Proof]:
-    bridges: list[Bridge] = []
-
-    def bridge(model: nn.Module) -> Bridge:
-        bridges.append(Bridge(model, faults))
-        return bridges[-1]
-
-    outcome = replay.under(bridge)
+    crossed: set[Fault] = set()
+    outcome = replay.under(lambda model: Bridge(model, faults, crossed))
     if isinstance(outcome, NoReplay):
         return dict.fromkeys(faults, Proof("suspected", outcome.reason))
     proofs = {}
     for fault in faults:
         revived, total = len(outcome.gained(fault.parameters, baseline)), len(fault.parameters)
-        if revived and fault in bridges[-1].crossed:
+        if revived and fault in crossed:
             share = "the parameter gets" if total == 1 else f"{revived} of {total} parameters get"
             more = "another" if fault.hidden and not fault.hidden.is_noise else "a"
-            proofs[fault] = Proof(
-                "confirmed", f"with a gradient carried across this operation, {share} {more} gradient"
-            )
+            result = f"with a gradient carried across this operation, {share} {more} gradient"
+            proofs[fault] = Proof("confirmed", result)
         else:
             failure = "carrying a gradient across this operation alone does not bring it back"
             proofs[fault] = Proof("suspected", failure + _other_cut(fault))
     return proofs
-
-
-def _leaves_noise(fault: Fault) -> bool:
-    return any(hop.block is not None and hop.block.leaves_noise for hop in fault.paths[0][0].hops)
 
 
 def _other_cut(fault: Fault) -> str:

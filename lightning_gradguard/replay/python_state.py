@@ -111,11 +111,8 @@ class PythonState(interpreter.LineTracer):
     def _lines_of(self, code: CodeType, kind: _Code) -> dict[int, Line]:
         known = self._lines.get(id(code))
         if known is None:
-            lines = {
-                number: line
-                for number, line in _lines_of(code).items()
-                if line.writes or (line.calls and kind is not _Code.TORCH)
-            }
+            follows_calls = kind is not _Code.TORCH
+            lines = {at: line for at, line in _lines_of(code).items() if line.writes or (line.calls and follows_calls)}
             known = self._lines[id(code)] = code, lines
             self._inner.update(id(constant) for constant in code.co_consts if type(constant) is CodeType)
         return known[1]
@@ -144,8 +141,9 @@ class PythonState(interpreter.LineTracer):
         keys = [item for item in (*own, *held) if type(item) in (int, str, tuple)]
         if snapshots.opens_for_writing(line, keys):
             self._undo.refuse("opens a file for writing")
-        for name in line.set_globals if is_user else ():
-            self._save_attribute([frame.f_globals], name)
+        if is_user:
+            for name in line.set_globals:
+                self._save_attribute([frame.f_globals], name)
         for name in line.set_cells.intersection(closed_over):
             self._save_cell(code, name)
         self._protect(own, held, line, keys)
@@ -182,11 +180,7 @@ class PythonState(interpreter.LineTracer):
         if issubclass(type(item), torch.UntypedStorage):
             return
         for name in names:
-            slot = (
-                None
-                if is_class
-                else next((vars(base)[name] for base in type(item).__mro__ if name in vars(base)), None)
-            )
+            slot = next((vars(base)[name] for base in type(item).__mro__ if name in vars(base)), None)
             if not is_class and type(slot) is not MemberDescriptorType:
                 self._save_attribute(attribute_tables(item), name)
             elif self._undo.is_new((id(item), name)):
@@ -203,9 +197,7 @@ class PythonState(interpreter.LineTracer):
     def _save_cell(self, code: CodeType, name: str) -> None:
         # A frame does not lead to its function, and so not to its cells.
         if self._undo.is_new((id(code), name)):
-            functions = [
-                each for each in gc.get_referrers(code) if type(each) is FunctionType and each.__code__ is code
-            ]
+            functions = [f for f in gc.get_referrers(code) if type(f) is FunctionType and f.__code__ is code]
             if not functions:
                 self._undo.refuse(f"sets `{name}` in a closure that cannot be found")
             for cell in (each.__closure__[code.co_freevars.index(name)] for each in functions if each.__closure__):

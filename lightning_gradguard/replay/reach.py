@@ -2,10 +2,11 @@
 
 import inspect
 import sys
+import traceback
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -59,9 +60,8 @@ def _attributes(item: Any, names: set[str]) -> list[Any]:
     tables: list[Any] = attribute_tables(item)
     found = tables[:1] if "__dict__" in names else []
     found += [kind] if "__class__" in names and kind is not type else []
-    tables += [
-        vars(base) for base in (item if issubclass(kind, type) else kind).__mro__[:-1] if base.__module__ != "builtins"
-    ]
+    bases = (item if issubclass(kind, type) else kind).__mro__[:-1]
+    tables += [vars(base) for base in bases if base.__module__ != "builtins"]
     for part in (table[name] for table in tables for name in names if name in table):
         with suppress(AttributeError, TypeError):  # an empty slot, or one of a class rather than of an instance
             found.append(part.__get__(item) if type(part) is MemberDescriptorType else part)
@@ -94,12 +94,8 @@ class OtherThreads(NamedTuple):
 
 
 def other_threads() -> OtherThreads:
-    frames: list[FrameType] = []
-    for frame in interpreter.frames_of_other_threads():
-        stack: FrameType | None = frame
-        while stack is not None:
-            frames += [stack] if is_user_file(stack.f_code.co_filename) and stack.f_code.co_name != "<module>" else []
-            stack = stack.f_back
+    every = [frame for top in interpreter.frames_of_other_threads() for frame, _ in traceback.walk_stack(top)]
+    frames = [frame for frame in every if is_user_file(frame.f_code.co_filename) and frame.f_code.co_name != "<module>"]
     everything, objects = Line(), dict[int, Any]()
     scopes = [{**frame.f_globals, **frame.f_locals} for frame in frames]
     codes: set[CodeType] = set()

@@ -50,11 +50,8 @@ class Outcome:
 
     def gained(self, names: Collection[str], baseline: "Outcome") -> list[str]:
         """The parameters that have a gradient here which they did not have in `baseline`."""
-        return [
-            name
-            for name in self.live(names)
-            if not math.isclose(self.norms[name], baseline.norms[name], rel_tol=_SAME_NORM)
-        ]
+        now, before = self.norms, baseline.norms
+        return [name for name in self.live(names) if not math.isclose(now[name], before[name], rel_tol=_SAME_NORM)]
 
     def nonfinite(self, names: Collection[str]) -> list[str]:
         return [name for name in names if self.verdicts.get(name) == NONFINITE]
@@ -156,7 +153,7 @@ class Replay:
             return NoReplay(f"the replay that would test it failed with {error!r}")
 
     def under(self, make: Callable[[nn.Module], Interceptor]) -> Outcome | NoReplay:
-        """Run it with one more interceptor."""
+        """Run it with one more interceptor, which is made anew if the replay has to start again."""
         return self.attempt(lambda: [*self.standing(), make(self.model)])
 
     def recorded(
@@ -192,10 +189,11 @@ class Replay:
 
     def _shielded(self, shield: Shield, change: Change) -> Outcome:
         parameters = compat.parameters_by_name(self.model)
-        for table in map(compat.own_buffers, self.model.modules() if self.heals_buffers else ()):
-            for name, buffer in list(table.items()):
-                if buffer is not None and holds_nan(buffer):
-                    shield.undo.set_item(table, name, buffer.nan_to_num(1.0, 1.0, -torch.inf))
+        if self.heals_buffers:
+            for table in map(compat.own_buffers, self.model.modules()):
+                for name, buffer in list(table.items()):
+                    if buffer is not None and holds_nan(buffer):
+                        shield.undo.set_item(table, name, buffer.nan_to_num(1.0, 1.0, -torch.inf))
         run = Run(shield, change())
         self.step(run)
         kept = {name: tensor.grad for name, tensor in parameters.items()} if self.keep_gradients or self.for_use else {}

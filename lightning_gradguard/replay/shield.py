@@ -63,7 +63,7 @@ class Shield:
 
     def backward(self, function: Callable[[], object]) -> None:
         """Run a backward pass. Built-in derivatives write nothing outside, so the barrier waits for Python code."""
-        if self._keep or not compat.is_top_dispatch_mode(self._barrier):
+        if self._keep or compat.top_dispatch_mode() is not self._barrier:
             function()
             return
         with compat.without_top_dispatch_mode():

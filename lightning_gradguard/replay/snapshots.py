@@ -30,18 +30,8 @@ _LARGEST_ARRAY_BYTES = 2**24
 CONTAINERS = (list, dict, deque, set, bytearray, array.array, np.ndarray)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # Packages whose objects lead to another thread, process or machine.
-_CHANNELS = {
-    "queue",
-    "_queue",
-    "socket",
-    "ssl",
-    "sqlite3",
-    "subprocess",
-    "multiprocessing",
-    "concurrent",
-    "_csv",
-    "zmq",
-}
+_CHANNELS = {"queue", "_queue", "subprocess", "multiprocessing", "concurrent"}
+_CHANNELS |= {"socket", "ssl", "zmq", "sqlite3", "_csv"}
 _EFFECTS = (os.kill, os.system, os.remove, os.unlink, os.rename, os.replace, os.write, signal.raise_signal)
 _EFFECT_IDS = {*map(id, _EFFECTS), id(subprocess.run), id(subprocess.call), id(subprocess.check_call)}
 _WRITING_MODE = re.compile(r"[wax][bt]?\+?[bt]?|r[bt]?\+[bt]?")

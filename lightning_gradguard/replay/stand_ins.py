@@ -140,9 +140,8 @@ class StandIns(Interceptor):
     def _is_from_outside(self, tensor: Tensor) -> bool:
         if id(tensor) in self._own:
             return False
-        return id(tensor) in self._pairs or (
-            tensor.requires_grad and not self._recomputing and not self._barrier.made(tensor)
-        )
+        may_be_new = tensor.requires_grad and not self._recomputing
+        return id(tensor) in self._pairs or (may_be_new and not self._barrier.made(tensor))
 
     def _swapped(self, tensor: Tensor) -> Tensor:
         return self.of(tensor) if self._is_from_outside(tensor) else tensor
@@ -175,9 +174,8 @@ class StandIns(Interceptor):
         table = compat.own_parameters(module)
         for name, tensor in list(table.items()):
             # A frozen parameter of a library's own class, such as a packed weight, stays what it is.
-            if tensor is not None and (
-                tensor.requires_grad or type(tensor) is nn.Parameter or id(tensor) in self._gathered
-            ):
+            is_swapped = type(tensor) is nn.Parameter or id(tensor) in self._gathered
+            if tensor is not None and (is_swapped or tensor.requires_grad):
                 self._undo.set_item(table, name, self.of(tensor))
 
     def _new(self, tensor: Tensor) -> Tensor:
@@ -222,10 +220,8 @@ class InertOptimizer(Optimizer):
 
     def __init__(self, real: Optimizer, stand_ins: StandIns, on_step: Callable[[], None]) -> None:
         groups = [{**group, "params": list(map(stand_ins.of, group["params"]))} for group in real.param_groups]
-        state = defaultdict(
-            dict, {stand_ins.of(p): dict(own) for p, own in real.state.items() if isinstance(p, Tensor)}
-        )
-        vars(self).update(param_groups=groups, defaults=dict(real.defaults), state=state)
+        state = {stand_ins.of(key): dict(own) for key, own in real.state.items() if isinstance(key, Tensor)}
+        vars(self).update(param_groups=groups, defaults=dict(real.defaults), state=defaultdict(dict, state))
         self._stand_ins, self._on_step = stand_ins, on_step
 
     @property

@@ -74,14 +74,13 @@ class WriteBarrier(compat.DispatchMode):
         if self.made(tensor) or not self._undo.is_new(_region(tensor)):
             return
         # An expanded tensor holds each element once, and cannot be written to as it is.
-        strides = tensor.stride() if _is_dense(tensor) else ()
-        part = (
-            tensor.data[tuple(slice(1 if stride == 0 else None) for stride in strides)] if 0 in strides else tensor.data
-        )
-        self._undo.add(partial(_restore, part, part.to("cpu", copy=True) if _is_dense(part) else part.clone()))
+        part = tensor.data
+        if compat.is_dense(part) and 0 in part.stride():
+            part = part[tuple(slice(1 if stride == 0 else None) for stride in part.stride())]
+        self._undo.add(partial(_restore, part, part.to("cpu", copy=True) if compat.is_dense(part) else part.clone()))
 
     def _before(self, kernel: _Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for item in (*args, *kwargs.values()) if kernel.draws else ():
+        for item in (*args, *kwargs.values()):
             if isinstance(item, torch.Generator) and self._undo.is_new(id(item)):
                 self._undo.add(partial(item.set_state, item.get_state()))
         for position, name in kernel.written:
@@ -91,7 +90,7 @@ class WriteBarrier(compat.DispatchMode):
                 self._save_history(tensor)
                 if kernel.reshapes or position >= len(args):
                     self._undo.add(partial(setattr, tensor, "data", tensor.data))
-                if kernel.name in _AT_INDICES and _is_dense(tensor):
+                if kernel.name in _AT_INDICES and compat.is_dense(tensor):
                     self._undo.add(_AT_INDICES[kernel.name](tensor.data, *args[1:]))
                 elif not kernel.reshapes:
                     self.save(tensor)
@@ -134,12 +133,8 @@ def _kernel_of(func: Any) -> _Kernel:
     )
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
-
-
 def _region(tensor: Tensor) -> object:
-    if not _is_dense(tensor):
+    if not compat.is_dense(tensor):
         return object()
     return compat.memory_address(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
@@ -147,7 +142,7 @@ def _region(tensor: Tensor) -> object:
 def _restore(part: Tensor, saved: Tensor) -> None:
     with torch.inference_mode(part.is_inference()):
         # Memory that is mapped for reading only cannot be written to, and so has not changed.
-        if not (_is_dense(part) and part.is_cpu and compat.same_bits(part, saved)):
+        if not (compat.is_dense(part) and part.is_cpu and compat.same_bits(part, saved)):
             part.copy_(saved)
 
 
@@ -163,11 +158,9 @@ def _put_back(tensor: Tensor, indices: list[Tensor | None], *rest: Any) -> Calla
 
 
 def _copy_back(tensor: Tensor, dim: int, index: Tensor, *rest: Any) -> Callable[[], object]:
-    return (
-        _put_back(tensor, [*[None] * (dim % tensor.dim()), index])
-        if tensor.dim()
-        else partial(tensor.copy_, tensor.clone())
-    )
+    if not tensor.dim():
+        return partial(tensor.copy_, tensor.clone())
+    return _put_back(tensor, [*[None] * (dim % tensor.dim()), index])
 
 
 def _scatter_back(tensor: Tensor, dim: int, index: Tensor, *rest: Any) -> Callable[[], object]:

@@ -61,10 +61,8 @@ class History:
         part.last_step, part.width = self.last_step, self.width
         for row, module in enumerate(modules):
             if module in row_of:
-                part.counts[:, row], part.log_norms[row] = (
-                    self.counts[:, row_of[module]],
-                    self.log_norms[row_of[module]],
-                )
+                part.counts[:, row] = self.counts[:, row_of[module]]
+                part.log_norms[row] = self.log_norms[row_of[module]]
         return part
 
     def state_dict(self) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from lightning_gradguard.repair.edits import Edit
 
 FILE_NAME = "gradguard.patch"
 _CONTEXT = 3
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,11 @@ def patch_of(edits: Sequence[Edit], earlier: Sequence[Edit]) -> str | None:
     diffs = []
     for path in dict.fromkeys(edit.file for edit in edits):
         own, before = ([edit for edit in each if edit.file == path] for each in (edits, earlier))
-        if (file := _read(own)) is None or any(_overlap(edit, other, 0) for edit in own for other in before):
+        if (file := _read(own)) is None or _overlap(own, before, 0):
             return None
         # Two patches cannot both add a line at the top, so a later one imports in its function.
         changed = _applied(file, own, imports_on_top=not before)
-        context = next(
-            (lines for lines in range(_CONTEXT, 0, -1) if not any(_overlap(a, b, lines) for a in own for b in before)),
-            0,
-        )
+        context = next((n for n in range(_CONTEXT, 0, -1) if not _overlap(own, before, n)), 0)
         if changed is None:
             return None
         if context:
@@ -90,18 +88,17 @@ def _read(edits: list[Edit]) -> _File | None:
     except (OSError, SyntaxError, ValueError):
         return None
     is_same = all(edit.digest == source.digest(plain) for edit in edits)
-    return _File(edits[0].file, encoding, re.findall(r"[^\n]*\n|[^\n]+", text), tree) if is_same else None
+    return _File(edits[0].file, encoding, _LINE.findall(text), tree) if is_same else None
 
 
-def _overlap(edit: Edit, other: Edit, context: int) -> bool:
-    return edit.first - context <= other.last and other.first <= edit.last + context
+def _overlap(edits: list[Edit], others: list[Edit], context: int) -> bool:
+    return any(a.first - context <= b.last and b.first <= a.last + context for a in edits for b in others)
 
 
 def _in_turn(file: _File, earlier: list[Edit], own: list[Edit]) -> list[str] | None:
     """The text after the earlier findings' own patches, and then `own`."""
-    return _applied(
-        file, [*earlier, *own], imports_on_top=True, local=[edit for edit in earlier if edit.imports_locally] + own
-    )
+    local = [edit for edit in earlier if edit.imports_locally] + own
+    return _applied(file, [*earlier, *own], imports_on_top=True, local=local)
 
 
 def _applied(file: _File, edits: list[Edit], imports_on_top: bool, local: Sequence[Edit] = ()) -> list[str] | None:
@@ -134,21 +131,16 @@ def _applied(file: _File, edits: list[Edit], imports_on_top: bool, local: Sequen
         body = lines[edit.first - 1 : edit.last]
         indent = body[0][: len(body[0]) - len(body[0].lstrip())]
         step = "\t" if "\t" in indent else " " * _indent_width(file)
-        head = [f"{indent}from lightning_gradguard import {edit.block}{ending}"] * (
-            edit in local and edit.block not in imported
-        )
-        lines[edit.first - 1 : edit.last] = [
-            *head,
-            f"{indent}with {edit.block}():{ending}",
-            *[step + line if line.strip() and at not in in_text else line for at, line in enumerate(body, edit.first)],
-        ]
+        head = [f"{indent}with {edit.block}():{ending}"]
+        if edit in local and edit.block not in imported:
+            head.insert(0, f"{indent}from lightning_gradguard import {edit.block}{ending}")
+        body = [step + line if line.strip() and at not in in_text else line for at, line in enumerate(body, edit.first)]
+        lines[edit.first - 1 : edit.last] = head + body
     if names := sorted({edit.block for edit in edits if edit.block and edit not in local} - imported):
         at = _import_line(file.tree, min(edit.first for edit in edits))
         mark = "\ufeff" if at == 0 and lines[0].startswith("\ufeff") else ""
-        lines[at : at + 1] = [
-            f"{mark}from lightning_gradguard import {', '.join(names)}{ending}",
-            lines[at].removeprefix(mark),
-        ]
+        lines[at] = lines[at].removeprefix(mark)
+        lines.insert(at, f"{mark}from lightning_gradguard import {', '.join(names)}{ending}")
     return lines if _is_only_wrapped(file, lines, edits) else None
 
 
@@ -193,12 +185,8 @@ def _import_line(tree: ast.Module, before: int) -> int:
 
 def _with_keyword(file: _File, edit: Edit) -> list[str]:
     name, _, value = edit.keyword.partition("=")
-    call = next(
-        node
-        for node in ast.walk(file.tree)
-        if isinstance(node, ast.Call)
-        and (node.lineno, node.end_lineno, node.end_col_offset) == (edit.first, edit.last, edit.end_column)
-    )
+    calls = (node for node in ast.walk(file.tree) if isinstance(node, ast.Call) and node.lineno == edit.first)
+    call = next(node for node in calls if (node.end_lineno, node.end_col_offset) == (edit.last, edit.end_column))
     given = next((each.value for each in call.keywords if each.arg == name), None)
     arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     last = given or max(arguments, key=lambda node: (node.end_lineno or 0, node.end_col_offset or 0))
@@ -207,9 +195,8 @@ def _with_keyword(file: _File, edit: Edit) -> list[str]:
     end = sum(map(len, lines[: (last.end_lineno or 0) - edit.first])) + (last.end_col_offset or 0)
     start = sum(map(len, lines[: last.lineno - edit.first])) + last.col_offset if given else end
     text = b"".join(lines)
-    return re.findall(
-        r"[^\n]*\n|[^\n]+", (text[:start] + (value if given else f", {edit.keyword}").encode() + text[end:]).decode()
-    )
+    added = value if given else f", {edit.keyword}"
+    return _LINE.findall((text[:start] + added.encode() + text[end:]).decode())
 
 
 def _is_only_wrapped(file: _File, lines: list[str], edits: list[Edit]) -> bool:

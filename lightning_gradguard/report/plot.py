@@ -48,12 +48,8 @@ def draw(history: History, findings: Sequence[Finding]) -> "Figure":
     # No pyplot, so that no window opens and no global state changes.
     figure = Figure(figsize=(10, max(3.0, 1.6 + 0.2 * len(bands))), dpi=120, layout="constrained")
     axes = figure.add_subplot()
-    extent = (
-        history.first_step - 0.5,
-        history.first_step + shown.shape[1] * history.width - 0.5,
-        len(bands) - 0.5,
-        -0.5,
-    )
+    left = history.first_step - 0.5
+    extent = (left, left + shown.shape[1] * history.width, len(bands) - 0.5, -0.5)
     style: dict[str, Any] = {"aspect": "auto", "interpolation": "nearest", "extent": extent}
     image = axes.imshow(np.ma.masked_where(shown != LIVE, means), cmap="summer", **style)
     if (shown == LIVE).any():

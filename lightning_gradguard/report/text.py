@@ -7,12 +7,15 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from lightning_gradguard.checks.base.results import Draft
 from lightning_gradguard.findings import Cause, Finding
 from lightning_gradguard.record.places import is_installed
-from lightning_gradguard.report.drafts import PlannedDraft
+from lightning_gradguard.repair.active import Repair
+from lightning_gradguard.repair.edits import Edit
+from lightning_gradguard.repair.plan import Plan
 from lightning_gradguard.report.patches import changed_lines
 
 # A message stays a few short lines: it lists this many modules and notes, and this much of a source line.
@@ -21,6 +24,29 @@ _NOTES_SHOWN = 10
 _PATCH_LINES_SHOWN = 12
 _SOURCE_WIDTH = 160
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+@dataclass(frozen=True)
+class PlannedDraft(Draft):
+    """A draft once it is proved and its repair planned: all that the policy and the message need, as plain data."""
+
+    #: The name of the check that made it, and the option that holds its policy.
+    check: str = ""
+    option: str | None = None
+    plan: Plan = field(default_factory=Plan)
+    #: The changes of the user's source that would cure it.
+    edits: tuple[Edit, ...] = ()
+    #: Whether its cause makes the backward pass raise.
+    stops_backward: bool = False
+    #: The repair to put in force.
+    repair: Repair | None = None
+    #: What the guard did or could not do, as a line of the message.
+    outcome: str | None = None
+
+    def repair_by(self, action: str) -> Repair:
+        assert self.finding.cause is not None
+        where, is_partial = short_location(self.finding.cause), self.option == "on_partial"
+        return Repair(action, list(self.parameters), self.plan.layers, self.plan.sites, where, is_partial=is_partial)
 
 
 def worded(draft: PlannedDraft, everyone: Sequence[str], position: str = "", command: str | None = None) -> Finding:
@@ -70,10 +96,8 @@ def coverage(
 ) -> str:
     """The first line of the closing summary."""
     subjects = f"{', '.join(checked[:-1])} and {checked[-1]}" if len(checked) > 1 else "".join(checked)
-    parts = [
-        f"{'' if completed else 'the fit ended early; '}checked {_counted(steps, 'optimizer step')}"
-        + (f" for {subjects}" if steps and checked else "")
-    ]
+    parts = [] if completed else ["the fit ended early"]
+    parts.append(f"checked {_counted(steps, 'optimizer step')}" + (f" for {subjects}" if steps and checked else ""))
     parts.append(", ".join(_counted(count, noun) for noun, count in totals.items() if count) or "no warning")
     if unchecked:
         parts.append("not checked: " + ", ".join(f"{what} ({why})" for what, why in unchecked.items()))
@@ -90,9 +114,8 @@ def summary(notes: Iterable[tuple[float, str]]) -> str:
     shown = lines[: _NOTES_SHOWN - 1] if len(lines) > _NOTES_SHOWN else lines
     if len(shown) < len(lines):
         shown.append(f"and {len(lines) - len(shown)} more in `guard.findings`")
-    return "\n  ".join(
-        ["GradGuard: these parameters were idle at the end of the fit, which need not be a fault", *shown]
-    )
+    heading = "GradGuard: these parameters were idle at the end of the fit, which need not be a fault"
+    return "\n  ".join([heading, *shown])
 
 
 def _ignore_hint(names: Sequence[str], everyone: Sequence[str]) -> str:
@@ -140,14 +163,10 @@ def _location(cause: Cause) -> list[str]:
     if not frames:
         return [f"in `{cause.module}`"] if cause.module else []
     frame, innermost = cause.stack[frames[-1]], cause.stack[-1]
-    lines = [
-        f"{_cell_of(frame.file)}{short_location(cause)} in {frame.function}"
-        + (f" (module `{cause.module}`)" if cause.module else "")
-    ]
+    module = f" (module `{cause.module}`)" if cause.module else ""
+    lines = [f"{_cell_of(frame.file)}{short_location(cause)} in {frame.function}{module}"]
     if frame.source:
-        lines.append(
-            "    " + (frame.source if len(frame.source) <= _SOURCE_WIDTH else frame.source[:_SOURCE_WIDTH] + "...")
-        )
+        lines.append(f"    {frame.source[:_SOURCE_WIDTH]}{'...' if len(frame.source) > _SOURCE_WIDTH else ''}")
     if innermost is not frame and f"{os.sep}torch{os.sep}" not in innermost.file:
         lines.append(f"which calls {innermost.file}:{innermost.line} in {innermost.function}")
     return lines

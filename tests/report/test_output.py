@@ -15,7 +15,8 @@ from torch import nn
 from training import Each, Net, data, defined, fit, leaky_root, rounded
 
 from lightning_gradguard import Finding, GradGuard, GradientMonitor
-from lightning_gradguard.findings import from_plain, to_plain
+from lightning_gradguard.findings import to_plain
+from lightning_gradguard.stored import parsed
 
 
 def entries(text):
@@ -31,14 +32,14 @@ def test_each_finding_is_on_disk_at_once_and_survives_a_crash(tmp_path):
     [entry] = entries(path.read_text())
     assert entry.pop("format_version") == 1
     assert list(entry) == [field.name for field in dataclasses.fields(Finding)]
-    assert from_plain(entry) == guard.findings[0]
+    assert parsed(Finding, entry, "entry") == guard.findings[0]
 
 
 def test_a_findings_file_of_version_1_opens_whole():
     """The stored copy is what users hold: never regenerate it, add a migration instead."""
     for entry in entries((STORED / "gradguard_v1.jsonl").read_text()):
         assert entry.pop("format_version") == 1
-        assert to_plain(from_plain(entry)) == entry | {"patch": None, "proof": None, "fix": None}
+        assert to_plain(parsed(Finding, entry, "entry")) == entry | {"patch": None, "proof": None, "fix": None}
 
 
 def test_a_remote_log_folder_gets_the_file_and_the_picture():

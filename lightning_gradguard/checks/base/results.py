@@ -8,7 +8,7 @@ from lightning_gradguard.checks.base.view import Batch
 from lightning_gradguard.compat import interpreter
 from lightning_gradguard.explain import advice
 from lightning_gradguard.explain.fault import Fault
-from lightning_gradguard.findings import Finding, Symptom
+from lightning_gradguard.findings import Cause, Finding, Symptom
 from lightning_gradguard.record.graph import Record
 from lightning_gradguard.replay.proofs import Proof
 from lightning_gradguard.replay.runner import NoReplay, Replay
@@ -59,13 +59,21 @@ class Draft:
     is_from_outside: bool = False
 
     @classmethod
+    def warning(cls, symptom: Symptom, names: Iterable[str], proof: str | None = None, **fields: Any) -> "Draft":
+        """A warning that has no cause yet. `proof` says why not, or what shows the cause that `caused_by` adds."""
+        return cls(Finding(symptom, "warning", tuple(names), proof=proof), **fields)
+
+    @classmethod
     def of(cls, symptom: Symptom, names: Iterable[str], traced: Traced, **fields: Any) -> "Draft":
         """The warning for a fault in a record."""
-        fault = traced.fault
-        finding = Finding(
-            symptom, "warning", tuple(names), cause=fault.cause, certainty="suspected", fix=advice.for_fault(fault)
-        )
-        return cls(finding, holder=fault.holder, traced=traced, is_meant=fault.is_meant, **fields)
+        return cls.warning(symptom, names, traced=traced, **fields).blaming(traced.fault)
+
+    def caused_by(self, cause: Cause, fix: str | None) -> "Draft":
+        return self.amended(cause=cause, certainty="suspected", fix=fix)
+
+    def blaming(self, fault: Fault) -> "Draft":
+        draft = replace(self, holder=fault.holder, is_meant=fault.is_meant)
+        return draft.caused_by(fault.cause, advice.for_fault(fault))
 
     @property
     def parameters(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -32,6 +33,35 @@ class Terms:
     untoggle: str = "let them require grad again"
     step_schedule: str = "step the scheduler after each optimizer step"
     backward: str = "`backward`"
+    no_step_seen: str = "no optimizer step was seen"
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a loop does, and lets the guard do. The defaults are those of one process with ordinary parameters."""
+
+    #: The library that keeps flattened parameters of its own. They can be read, but not traced or repaired.
+    flat_parameters: str | None = None
+    #: Whether each rank holds only a part of the parameters, so that a replay needs them gathered.
+    sharded: bool = False
+    #: Whether an optimizer step can be held back.
+    skips_steps: bool = True
+    #: Whether the strategy scales the loss and drops the steps that overflow, with no `GradScaler` to ask.
+    hides_loss_scale: bool = False
+    #: Whether the user's step runs its own backward passes and optimizer steps.
+    manual_optimization: bool = False
+    #: Whether the loop clips the gradients, or has no option for that.
+    clips_gradients: bool = False
+    #: Whether the backward pass fails on a loss that has no gradient.
+    needs_loss_gradient: bool = True
+    #: The dtype of the autocast that the loop puts around a step, if it does.
+    autocast: torch.dtype | None = None
+    #: Whether the set of parameters that get a gradient has to stay what it was in the first step.
+    fixed_graph: bool = False
+    #: A clause on what a replay would change for good, if anything. A guard that only warns then does without one.
+    replay_disturbs: str | None = None
+    #: What to tell the user about these limits when the fit begins.
+    notice: str | None = None
 
 
 class Scheduler(NamedTuple):
@@ -88,6 +118,8 @@ class Replayed(NamedTuple):
 
     record: Record
     verdicts: Mapping[str, int]
+    #: The error of a backward pass that met something without a derivative.
+    backward_error: RuntimeError | None = None
 
     def with_verdict(self, wanted: int, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.verdicts.get(name) == wanted]
@@ -99,9 +131,8 @@ class OptimizerView(NamedTuple):
     optimizer: Optimizer
     key: str
     parameters: Mapping[str, Tensor]
-    #: The steps that it has begun, in this run and in this fit.
+    #: The steps that it has begun in this run.
     steps: int
-    steps_in_fit: int
     scheduler: Scheduler | None
 
 
@@ -112,14 +143,9 @@ class View:
     model: nn.Module
     terms: Terms
     patience: int
-    is_manual: bool
-    #: Whether the loop clips the gradients, or has no option for that.
-    clips_gradients: bool
-    #: Whether a `GradScaler` scales the loss, and whether the strategy does so without one.
+    can: Capabilities
+    #: Whether a `GradScaler` scales the loss.
     has_scaler: bool
-    hides_loss_scale: bool
-    #: The library that keeps flattened parameters of its own, if one does.
-    flat_parameters: str | None
     may_record: bool
     may_replay: bool
     #: Whether no step with NaN or inf in its gradients goes unseen.
@@ -152,5 +178,5 @@ class View:
     #: Why a step that is due for a record gets none, if that is so.
     why_unrecorded: Callable[[], str | None]
     #: Records a second run of a batch, which leaves no trace. It is slow, so only a symptom is worth one. It takes
-    #: a `loss_scale`, `heals_buffers` to replace NaN in the buffers first, and the options of `Replay.recorded`.
+    #: a loss `scale`, `heals` to replace NaN in the buffers first, and the options of `Replay.recorded`.
     replayed: Callable[..., Replayed | NoReplay]

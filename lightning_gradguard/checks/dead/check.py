@@ -45,7 +45,7 @@ class DeadGradients(Check[Streaks]):
         self._reported_earlier = set(streaks.at("reported"))
         # A streak that goes on from a checkpoint keeps the fingerprint from its own start.
         new = [name for name in view.parameters() if not (view.was_live(name) or streaks[name].length)]
-        self._note_fingerprints(view, [] if view.flat_parameters else new)
+        self._note_fingerprints(view, [] if view.can.flat_parameters else new)
         return ()
 
     def needs(self, view: View) -> Need:
@@ -55,7 +55,7 @@ class DeadGradients(Check[Streaks]):
         return Need.RECORD if can_replay else Need.RECORD | Need.EVEN_IF_COMPILED
 
     def on_gradients(self, view: View, gradients: Gradients) -> Results:
-        has_loss = gradients.all_live or view.is_manual or any(batch.losses for batch in view.batches())
+        has_loss = gradients.all_live or view.can.manual_optimization or any(batch.losses for batch in view.batches())
         if not (gradients.steps and has_loss):
             return
         streaks, parameters, now = self.state, view.parameters(), view.step() + 1

@@ -41,8 +41,8 @@ def explained(
 
 def note(names: Iterable[str], dead: Mapping[str, int], why: Idle) -> Draft:
     names = tuple(names)
-    finding = Finding(_symptom(names, dead), "note", names, proof=why.reason)
-    return Draft(replace(finding, cause=why.cause, certainty="suspected") if why.cause else finding)
+    draft = Draft(Finding(_symptom(names, dead), "note", names, proof=why.reason))
+    return draft.caused_by(why.cause, None) if why.cause else draft
 
 
 def headline(symptom: Symptom, steps: int = 0) -> tuple[str, str]:

@@ -16,6 +16,7 @@ from lightning_gradguard.record.graph import Record, Value
 from lightning_gradguard.replay.proofs import prove_dead
 
 _TERMS_SHOWN = 2
+_ONLY_NOISE = "gets only rounding noise for a gradient", "get only rounding noise for a gradient"
 
 
 @dataclass
@@ -106,23 +107,15 @@ def _draft(view: View, record: Record, fault: Fault) -> Draft:
     traced, hidden = Traced(fault, record, view.batch(), prove_dead), fault.hidden
     assert hidden is not None
     if hidden.is_noise:
-        state = "only rounding noise for a gradient"
-        return Draft.of(
-            "zero", fault.parameters, traced, headline=(f"gets {state}", f"get {state}"), exempt_by="ignore"
-        )
+        return Draft.of("zero", fault.parameters, traced, headline=_ONLY_NOISE, exempt_by="ignore")
     term = f"the term {_listed(hidden.cut_terms)}" if hidden.cut_terms else "a term of the loss"
     state = f"a gradient only through a scale from {term}" if hidden.has_scale else f"no gradient from {term}"
     teachers = [_listed(hidden.other_terms)] if hidden.other_terms else []
     teachers += ["the scale of the quantizer"] if hidden.has_scale else []
     they_learn = "it learns" if len(fault.parameters) == 1 else "they learn"
-    return Draft.of(
-        "partial",
-        fault.parameters,
-        traced,
-        headline=(f"gets {state}", f"get {state}"),
-        detail=f"instead: {they_learn} from {' and '.join(teachers) or 'the other terms'} alone",
-        exempt_by="comment",
-    )
+    detail = f"instead: {they_learn} from {' and '.join(teachers) or 'the other terms'} alone"
+    headline = f"gets {state}", f"get {state}"
+    return Draft.of("partial", fault.parameters, traced, headline=headline, detail=detail, exempt_by="comment")
 
 
 def _listed(sources: Sequence[str]) -> str:

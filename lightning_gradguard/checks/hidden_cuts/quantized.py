@@ -7,7 +7,7 @@ from itertools import dropwhile
 from lightning_gradguard import compat
 from lightning_gradguard.explain.flow import Flow
 from lightning_gradguard.explain.paths import Hop
-from lightning_gradguard.record.graph import Call, Edge, Value, ancestors
+from lightning_gradguard.record.graph import Call, Edge, Through, Value, ancestors
 from lightning_gradguard.record.walk import walk
 
 # A quantizer is a handful of calls, so its parts are looked for among this many.
@@ -32,12 +32,8 @@ def replacements(flow: Flow, terms: Collection[Value]) -> Iterator[Replacement]:
     """`terms` are the terms of the losses that give any gradient."""
     for call in flow.record.calls:
         op = call.op
-        is_step = (
-            op.family is not None
-            or op.buckets
-            or op.surrogate == "sign"
-            or (op.casts and call.outputs[0].sort == "int")
-        )
+        makes_integers = op.buckets or (op.casts and call.outputs[0].sort == "int")
+        is_step = makes_integers or op.family is not None or op.surrogate == "sign"
         is_choice = op.layer == "OneHot"
         edge = next((edge for edge in call.inputs if edge.value.sort == "float" and flow.sources(edge.value)), None)
         if edge is None or not (is_choice or (is_step and call.grad_enabled and flow.uncut(edge.value))):
@@ -61,9 +57,8 @@ def _nearest_code(flow: Flow, call: Call, edge: Edge) -> _Copy | None:
     if indices is None:
         return None
     behind = _near([edge.value])
-    for steps in _ways_on(
-        flow, ((call, edge, indices),), lambda user, _: user.op.moves or user.op.casts or user.op.encodes
-    ):
+    start = ((call, edge, indices),)
+    for steps in _ways_on(flow, start, lambda user, _: user.op.moves or user.op.casts or user.op.encodes):
         user, used, _ = steps[-1]
         others = [other.value for other in user.inputs if other is not used and other.value.sort == "float"]
         if len(steps) == 1 or not (user.op.looks_up or user.op.contracts) or not others or flow.reads_batch(others[0]):
@@ -77,10 +72,8 @@ def _nearest_code(flow: Flow, call: Call, edge: Edge) -> _Copy | None:
 def _compared_with(flow: Flow, table: set[Value], behind_scores: list[Value]) -> list[Value]:
     """The scores lead back to what is compared with the table: the last values that do not depend on it."""
     from_table = set(flow.record.descendants(table, lambda user, edge: edge.value in behind_scores))
-    near = _near(
-        behind_scores[:1],
-        lambda maker, _: not from_table.isdisjoint(maker.outputs) or maker.op.by_row or maker.op.passes_all,
-    )
+    makers = {value.call for value in from_table}
+    near = _near(behind_scores[:1], lambda maker, _: maker in makers or maker.op.by_row or maker.op.passes_all)
     return [value for value in near if value not in from_table and flow.reads_batch(value)]
 
 
@@ -118,12 +111,9 @@ def _into_layer(flow: Flow, steps: _Steps, originals: set[Value]) -> _Steps | No
     """The steps on to a layer that takes the copy, unmixed, as its input or as its weight."""
 
     def keeps_copy(user: Call, used: Edge) -> bool:
-        others = [
-            other.value for other in user.inputs if other is not used and not _is_detached(other.value, originals)
-        ]
-        is_mixed = any(
-            other in originals or (flow.reads_batch(other) and other.size >= used.value.size) for other in others
-        )
+        others = [each.value for each in user.inputs if each is not used and not _is_detached(each.value, originals)]
+        as_large = [other for other in others if other.size >= used.value.size]
+        is_mixed = not originals.isdisjoint(others) or any(map(flow.reads_batch, as_large))
         is_level = user.op.looks_up and user.outputs[0].size == used.value.size
         return (_keeps_elements(user) or is_level) and user.grad_enabled and not user.op.detaches and not is_mixed
 
@@ -138,7 +128,7 @@ def _into_layer(flow: Flow, steps: _Steps, originals: set[Value]) -> _Steps | No
 
 
 def _is_detached(value: Value, originals: set[Value]) -> bool:
-    return value.call is not None and value.call.op.detaches and any(e.value in originals for e in value.call.inputs)
+    return value.call is not None and value.call.op.detaches and not originals.isdisjoint(value.inputs)
 
 
 def _has_own_target(flow: Flow, originals: set[Value], reached: set[Value]) -> bool:
@@ -166,14 +156,8 @@ def _noise_after(flow: Flow, originals: set[Value]) -> set[Value]:
 
 def _keeps_elements(call: Call) -> bool:
     op = call.op
-    return (
-        op.rearranges
-        or op.casts
-        or op.detaches
-        or op.selects
-        or op.normalises == "rows"
-        or (compat.is_pointwise(op.name) and not _is_reduction(call))
-    )
+    is_elementwise = compat.is_pointwise(op.name) and not _is_reduction(call)
+    return is_elementwise or op.rearranges or op.casts or op.detaches or op.selects or op.normalises == "rows"
 
 
 def _is_reduction(call: Call) -> bool:
@@ -181,7 +165,7 @@ def _is_reduction(call: Call) -> bool:
     return call.outputs[0].size < largest and not (call.op.moves or call.op.multiplies or call.op.is_loss)
 
 
-def _near(values: list[Value], through: Callable[[Call, Edge], object] | None = None) -> list[Value]:
+def _near(values: list[Value], through: Through = None) -> list[Value]:
     return list(ancestors(values, through, 2 * _REACH))
 
 

@@ -102,9 +102,7 @@ def _undoes_a_term(term: Term, between: set[Value]) -> bool:
 def _shares_a_target(flow: Flow, constants: set[Value], used: set[Value]) -> bool:
     """Whether the term's constants serve a term that has a gradient too, so that the cut is there for that one."""
     users = flow.record.users
-    originals = [
-        value.call.inputs[0].value for value in constants if value.call and value.call.op.detaches and value.call.inputs
-    ]
+    originals = [value.inputs[0] for value in constants if value.inputs and value.call and value.call.op.detaches]
     twins = {user.outputs[0] for value in originals for user, _ in users[value] if user.op.detaches}
     return not used.isdisjoint(constants | twins)
 
@@ -115,16 +113,7 @@ def _cut_from_the_batch(flow: Flow, terms: dict[Term, int], known: Circumstances
     penalties = [term for term in terms if term not in reading]
     stuck = flow.names(~reduce(or_, (flow.open(term.value) for term in reading), 0))
     penalised = reduce(or_, (flow.open(term.value) for term in penalties), 0)
-    users = flow.record.users
-    with_gradient = {
-        name
-        for name in stuck
-        if any(
-            edge.sent and not edge.sent.zero
-            for value in flow.record.parameters[name]
-            for _, edge in users.get(value, ())
-        )
-    }
+    with_gradient = flow.record.with_gradient().intersection(stuck)
     if not reading or not with_gradient:
         return
     faults, _ = explain_dead(flow.record, stuck, known, [term.value for term in reading])
@@ -135,9 +124,7 @@ def _cut_from_the_batch(flow: Flow, terms: dict[Term, int], known: Circumstances
             continue
         if bits & penalised:
             yield _hidden(flow, fault, cut_off, penalties)
-        elif with_gradient.intersection(fault.parameters) and any(
-            hop.block and hop.block.leaves_noise for hop in fault.paths[0][0].hops
-        ):
+        elif with_gradient.intersection(fault.parameters) and fault.leaves_noise:
             yield replace(fault, hidden=Hidden(is_noise=True))
 
 

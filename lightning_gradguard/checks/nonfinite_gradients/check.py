@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.base.results import Draft, NonFiniteStep, Results, Traced, tracing_failed
 from lightning_gradguard.checks.base.schedule import Need
 from lightning_gradguard.checks.base.view import Batch, Gradients, Replayed, View
 from lightning_gradguard.checks.nonfinite_gradients.overflow import Overflows
-from lightning_gradguard.checks.nonfinite_gradients.updates import blame_update
-from lightning_gradguard.explain import advice, nonfinite
-from lightning_gradguard.explain.held import held_nonfinite
-from lightning_gradguard.findings import Finding
+from lightning_gradguard.checks.nonfinite_gradients.updates import blame_updates
+from lightning_gradguard.explain import nonfinite
 from lightning_gradguard.record.graph import Record
 from lightning_gradguard.replay.proofs import prove_nonfinite
 from lightning_gradguard.replay.runner import NoReplay, holds_nan
@@ -41,6 +40,11 @@ class NonFiniteGradients(Check[State]):
     state_type = State
     sees_nonfinite = True
 
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        #: The optimizers that have stepped on finite gradients in this fit.
+        self._have_stepped: set[str] = set()
+
     def needs(self, view: View) -> Need:
         if self.state.steps_to_record:
             return Need.RECORD | Need.NONFINITE | Need.EVEN_IF_COMPILED
@@ -50,6 +54,7 @@ class NonFiniteGradients(Check[State]):
         if gradients.all_live or not (affected := list(gradients.with_verdict(NONFINITE))):
             self.state.steps_to_record = max(self.state.steps_to_record - 1, 0)
             self.state.overflows.end()
+            self._have_stepped.add(gradients.key)
             return
         if (suspicion := self.state.overflows.count(view, affected)) is None:
             return
@@ -77,26 +82,21 @@ class NonFiniteGradients(Check[State]):
     def _drafts(self, view: View, gradients: Gradients, names: list[str], loss_scale: float) -> list[Draft]:
         """This rank's own causes: none if its batches give finite gradients."""
         # The step may have put NaN into running statistics, so a buffer is blamed only if the fault needs it.
-        drafts = self._traced(view, gradients, names, loss_scale, heals_buffers=True)
+        drafts = self._traced(view, gradients, names, loss_scale, heals=True)
         if not drafts and any(map(holds_nan, view.model.buffers())):
-            drafts = self._traced(view, gradients, names, loss_scale, heals_buffers=False)
+            drafts = self._traced(view, gradients, names, loss_scale, heals=False)
         kinds = {draft.finding.cause.kind for draft in drafts if draft.finding.cause is not None}
         # The optimizer's step comes before any operation that reads the weights which it has spoilt.
-        if (
-            "nonfinite_parameter" in kinds
-            and "nonfinite_input" not in kinds
-            and (update := blame_update(view, gradients))
-        ):
-            return [Draft(update, batch_idx=view.batch().position.batch_idx)]
+        if "nonfinite_parameter" in kinds and "nonfinite_input" not in kinds and view.sees_every_nonfinite_step:
+            stepped = [each for each in view.optimizers() if each.key in self._have_stepped]
+            return list(islice(blame_updates(view, stepped), 1)) or drafts
         return drafts
 
-    def _traced(
-        self, view: View, gradients: Gradients, names: list[str], loss_scale: float, heals_buffers: bool
-    ) -> list[Draft]:
+    def _traced(self, view: View, gradients: Gradients, names: list[str], scale: float, heals: bool) -> list[Draft]:
         drafts: list[Draft] = []
         no_replay = None
         for batch in view.batches():
-            step = view.replayed(batch, loss_scale, nonfinite=True, heals_buffers=heals_buffers)
+            step = view.replayed(batch, scale, heals, nonfinite=True)
             if not isinstance(step, NoReplay):
                 # Clipping may have spread one NaN over every gradient, so the replay knows better which are affected.
                 drafts += _explained(step.record, batch, step.with_verdict(NONFINITE, gradients.names))
@@ -125,23 +125,19 @@ def _explained(record: Record, batch: Batch, names: list[str]) -> Iterator[Draft
 
 def _without_record(view: View, names: list[str], why: str) -> Draft:
     for batch in view.batches():
-        if (fault := held_nonfinite(view.parameters().items(), batch.entries())) is not None:
-            draft = replace(_unexplained(names, why, batch), holder=fault.holder)
-            return draft.amended(cause=fault.cause, certainty="suspected", fix=advice.for_cause(fault.cause))
+        if fault := nonfinite.held_nonfinite(view.parameters(), batch.entries()):
+            return _unexplained(names, why, batch).blaming(fault)
     return _unexplained(names, f"the batch and the weights are finite, and {why}", view.batch())
 
 
 def _unexplained(names: list[str], why: str, batch: Batch) -> Draft:
-    return Draft(Finding("nonfinite", "warning", tuple(names), proof=why), batch_idx=batch.position.batch_idx)
+    return Draft.warning("nonfinite", names, why, batch_idx=batch.position.batch_idx)
 
 
 def _worded(view: View, draft: Draft) -> Draft:
     kind = draft.finding.cause.kind if draft.finding.cause else ""
-    spoilt_by = [
-        each for each in view.warnings() if each.symptom in ("nonfinite", "divergence") and each.action is None
-    ]
-    if kind == "nonfinite_parameter" and spoilt_by and view.step():
-        draft = draft.amended(fix=f"resume from a checkpoint from before the warning at step {spoilt_by[0].step}")
-    return replace(
-        draft, headline=_HEADLINE, helpful_policy=_HELPFUL.get(kind), is_from_outside=kind == "nonfinite_input"
-    )
+    earlier = [each.step for each in view.warnings() if each.symptom in ("nonfinite", "divergence") and not each.action]
+    if kind == "nonfinite_parameter" and earlier and view.step():
+        draft = draft.amended(fix=f"resume from a checkpoint from before the warning at step {earlier[0]}")
+    is_input = kind == "nonfinite_input"
+    return replace(draft, headline=_HEADLINE, helpful_policy=_HELPFUL.get(kind), is_from_outside=is_input)

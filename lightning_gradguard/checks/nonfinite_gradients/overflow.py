@@ -46,7 +46,7 @@ class Overflows:
 
     def count(self, view: View, names: list[str]) -> Suspicion | None:
         """Count a step that is not finite. None leaves it to the scaler."""
-        if not (view.has_scaler or view.hides_loss_scale):
+        if not (view.has_scaler or view.can.hides_loss_scale):
             return Suspicion(1.0)
         scale = view.loss_scale()
         # Reading the scale is a host transfer, so the highest good one is taken from the overflow that ends its run.
@@ -59,7 +59,7 @@ class Overflows:
             self.are_a_fault = True
             # The fault of the step before may be gone, and this step overflow like any other.
             return Suspicion(min(scale, 1.0), may_be_overflow=not is_certain)
-        if view.hides_loss_scale or (scale > 1 and scale * _SUSPICIOUS_FALL > self.best_scale):
+        if view.can.hides_loss_scale or (scale > 1 and scale * _SUSPICIOUS_FALL > self.best_scale):
             return None
         self.best_scale = scale
         return Suspicion(min(scale, 1.0) * _TEST_SCALE, may_be_overflow=True) if view.may_replay or scale <= 1 else None
@@ -69,10 +69,8 @@ def _shows_fault(record: Record | None, names: list[str]) -> bool:
     """Whether a NaN came from a zero gradient, or from an operation in float32, which a scale cannot overflow."""
     if record is None or not record.locates_nonfinite or record.failure:
         return False
-    return any(
-        any(map(_can_leak, fault.leaks)) or not any(map(_uses_float16, fault.culprits))
-        for fault in explain_nonfinite(record, names)
-    )
+    faults = explain_nonfinite(record, names)
+    return any(any(map(_can_leak, fault.leaks)) or not any(map(_uses_float16, fault.culprits)) for fault in faults)
 
 
 def _uses_float16(call: Call) -> bool:

@@ -10,7 +10,7 @@ from lightning_gradguard.checks.base.schedule import FIRST_LOOK, Need
 from lightning_gradguard.checks.base.view import Gradients, View
 from lightning_gradguard.checks.stalls.signs import Signs
 from lightning_gradguard.checks.stalls.state import PATIENCE, Stall, State, Suspect
-from lightning_gradguard.findings import Cause, Finding
+from lightning_gradguard.findings import cause_without_line
 from lightning_gradguard.weights import checksum, is_measurable
 
 _OUTSIDE = ("unregistered", "not_in_optimizer")
@@ -40,8 +40,8 @@ class Stalls(Check[State]):
             self.state.histories.clear()
         starts = [suspect.since for own in self.state.suspects.values() for suspect in own.values()]
         self._look_at = min(starts) + PATIENCE if starts else None
-        if view.flat_parameters:
-            yield Unchecked(f"{view.flat_parameters} keeps its own flat parameters")
+        if view.can.flat_parameters:
+            yield Unchecked(f"{view.can.flat_parameters} keeps its own flat parameters")
 
     def needs(self, view: View) -> Need:
         look = Need.NOTHING if self._look_at is None else Need.LOOK
@@ -65,7 +65,7 @@ class Stalls(Check[State]):
 
     def _look(self, view: View, now: int, is_last: bool) -> Results:
         self._look_at = None
-        if view.flat_parameters:
+        if view.can.flat_parameters:
             return
         earlier, self.state.suspects = self.state.suspects, {}
         for stall in self._signs.stalls(view):
@@ -127,12 +127,8 @@ class Stalls(Check[State]):
 
 
 def _draft(stall: Stall, names: list[str], proof: str) -> Draft:
-    cause = stall.cause or Cause(stall.kind, None, None, None, None, (), stall.evidence)
-    finding = Finding(
-        "stalled", stall.severity, tuple(names), cause=cause, certainty="suspected", proof=proof, fix=stall.fix
-    )
+    cause = stall.cause or cause_without_line(stall.kind, stall.evidence)
+    draft = Draft.warning("stalled", names, proof, headline=("does not train", "do not train"), exempt_by="ignore")
     if stall.severity == "note":
-        return Draft(replace(finding, proof=f"{stall.evidence}, and {proof}", fix=None))
-    return Draft(
-        finding, ("does not train", "do not train"), holder=names[0], exempt_by="ignore", is_meant=stall.is_meant
-    )
+        return draft.caused_by(cause, None).amended(severity="note", proof=f"{stall.evidence}, and {proof}")
+    return replace(draft.caused_by(cause, stall.fix), holder=names[0], is_meant=stall.is_meant)

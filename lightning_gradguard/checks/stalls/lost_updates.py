@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lightning_gradguard.checks.base.view import Gradients, OptimizerView, Terms
+from lightning_gradguard.checks.base.view import Gradients, Terms
 from lightning_gradguard.checks.stalls.state import Stall
 from lightning_gradguard.explain import optimizers
 from lightning_gradguard.verdicts import LIVE, read
@@ -23,11 +23,9 @@ _NOISE_SHARE = 1e-2
 _LOWERED = 1e-4
 
 
-def lost_updates(
-    own: OptimizerView, gradients: Gradients, terms: Terms, resolutions: dict[str, float]
-) -> Iterator[Stall]:
+def lost_updates(gradients: Gradients, terms: Terms, resolutions: dict[str, float]) -> Iterator[Stall]:
     """`resolutions` is kept up to date with the smallest update that each weight could hold when last sampled."""
-    optimizer = own.optimizer
+    optimizer = gradients.optimizer
     # Another optimizer may keep what rounds away, and add it later.
     if not type(optimizer).__module__.startswith("torch.optim") or isinstance(optimizer, torch.optim.LBFGS):
         return
@@ -49,18 +47,13 @@ def lost_updates(
             update = f"an update of {optimizers.name_of(optimizer)}"
             evidence = f"at {rate}, {update} is less than {optimizers.dtype_name(dtype)} can hold at these weights"
             fix = "raise the learning rate, or learn an offset from a fixed value if the weights are large"
-            yield Stall(
-                "lost_update",
-                tensors,
-                evidence,
-                terms.mixed_precision if is_narrow else fix,
-                "note" if is_lowered else "warning",
-            )
+            fix = terms.mixed_precision if is_narrow else fix
+            yield Stall("lost_update", tensors, evidence, fix, "note" if is_lowered else "warning")
 
 
 def _expected_updates(gradients: Gradients, is_sgd: bool) -> dict[str, tuple[Tensor, float]]:
     """Each weight that should move, with the typical size of its update."""
-    groups = {id(tensor): group for group in gradients.optimizer.param_groups for tensor in group["params"]}
+    groups = optimizers.groups_by_id(gradients.optimizer)
     rows = zip(gradients.names, gradients.parameters, gradients.verdicts, gradients.norms, strict=True)
     live = [(name, each, norm / each.numel() ** 0.5) for name, each, verdict, norm in rows if verdict == LIVE]
     typical = statistics.median(size for *_, size in live) if live else 0.0

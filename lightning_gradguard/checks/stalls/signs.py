@@ -4,17 +4,17 @@ import math
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import product
 
 from torch import Tensor
 
 from lightning_gradguard import compat
 from lightning_gradguard.checks.base.view import Gradients, OptimizerView, View
 from lightning_gradguard.checks.stalls.lost_updates import lost_updates
-from lightning_gradguard.checks.stalls.records import made_in_step, reached_by, with_gradient
 from lightning_gradguard.checks.stalls.state import PATIENCE, History, Stall
-from lightning_gradguard.checks.stalls.unregistered import Unregistered, unregistered_in
+from lightning_gradguard.checks.stalls.unregistered import Unregistered, made_in_step, unregistered_in
 from lightning_gradguard.explain import optimizers
-from lightning_gradguard.record.graph import Record
+from lightning_gradguard.record.graph import Record, ancestors
 from lightning_gradguard.verdicts import LIVE, read
 
 # An optimizer whose gradients pile up may be accumulating them. It has this many steps and epochs, or until the end.
@@ -53,18 +53,16 @@ class Signs:
             history.cleared = 0
         elif not gradients.trained():
             self._frozen[key] = any(map(view.is_toggled, gradients.parameters))
-        elif (record := view.batch().record()) and with_gradient(record).intersection(gradients.trained()):
+        elif (record := view.batch().record()) and record.with_gradient().intersection(gradients.trained()):
             history.cleared += 1
 
     def note_record(self, view: View, record: Record) -> None:
-        self._recorded_live = with_gradient(record)
+        self._recorded_live = record.with_gradient()
         self._differentiates = any(call.op.differentiates for call in record.calls)
-        for each in view.optimizers():
-            if not each.steps:
-                reached = [reached_by(loss, record) for loss in record.losses]
-                self._history(each.key).has_own_loss |= any(
-                    names and names <= set(each.parameters) for names in reached
-                )
+        waiting = [each for each in view.optimizers() if not each.steps]
+        for each, loss in product(waiting, record.losses):
+            names = {value.name for value in ancestors([loss], lambda _, edge: edge.linked) if value.is_parameter}
+            self._history(each.key).has_own_loss |= bool(names) and names <= set(each.parameters)
         earlier, self._made = self._made, {}
         for call in made_in_step(record):
             module = call.place.module or type(view.model).__name__
@@ -101,9 +99,7 @@ class Signs:
             return
         # A module in eval mode is a fixed part, such as a network that judges the output.
         fixed = {name for name, module in compat.modules_by_name(view.model).items() if not module.training}
-        live = self._with_gradient(
-            {name: each for name, each in outside.items() if name.rpartition(".")[0] not in fixed}
-        )
+        outside = {name: each for name, each in outside.items() if name.rpartition(".")[0] not in fixed}
         evidence = "the backward pass computes a gradient, and no optimizer holds these parameters"
         fix = (
             f"give them to an optimizer {view.terms.where_optimizers_are_made}, or later with `add_param_group`; "
@@ -112,11 +108,10 @@ class Signs:
         if not held.issubset(view.parameters()):
             evidence += "; an optimizer holds others that the model no longer has"
             fix = "make the optimizer after the last change of layers, or call its `add_param_group`"
-        for is_private in (False, True):
-            own = {
-                name: each for name, each in live.items() if (id(each) in hidden.in_private_optimizers) == is_private
-            }
-            yield Stall("not_in_optimizer", own, evidence, fix, is_excused=is_private)
+        live = self._with_gradient(outside)
+        private = {name: live.pop(name) for name in list(live) if id(live[name]) in hidden.in_private_optimizers}
+        yield Stall("not_in_optimizer", live, evidence, fix)
+        yield Stall("not_in_optimizer", private, evidence, fix, is_excused=True)
 
     def _never_stepped(self, view: View, own: OptimizerView) -> Stall:
         history, live = self._history(own.key), self._with_gradient(own.parameters)
@@ -127,37 +122,27 @@ class Signs:
                 self._held_gradient[own.key] = weakref.ref(gradient)
         is_overdue = view.step() >= _RARE_STEPS and (history.discards or view.position().epoch >= _RARE_EPOCHS)
         name = f"optimizer {own.key} ({optimizers.name_of(own.optimizer)})"
-        return Stall(
-            "never_stepped",
-            live,
-            f"the backward pass computes a gradient, and {name} has never stepped",
-            "call its `step()` after the backward pass",
-            waits_for_the_end=not (is_overdue or (history.discards and history.has_own_loss)),
-            is_of_optimizer=True,
-        )
+        evidence = f"the backward pass computes a gradient, and {name} has never stepped"
+        fix = "call its `step()` after the backward pass"
+        waits = not (is_overdue or (history.discards and history.has_own_loss))
+        return Stall("never_stepped", live, evidence, fix, waits_for_the_end=waits, is_of_optimizer=True)
 
     def _of_stepping_optimizer(self, view: View, own: OptimizerView) -> Iterator[Stall]:
-        history, gradients, name = (
-            self._history(own.key),
-            self._gradients.get(own.key),
-            optimizers.name_of(own.optimizer),
-        )
+        history, gradients = self._history(own.key), self._gradients.get(own.key)
+        name = optimizers.name_of(own.optimizer)
         rates, earlier_rates, has_stepped = optimizers.rates(own.optimizer), history.rates, own.steps > history.steps
         history.rates, history.steps = rates, own.steps
         if not has_stepped or gradients is None:
             return
-        trained = {name: tensor for name, tensor in own.parameters.items() if tensor.requires_grad} or dict(
-            own.parameters
-        )
+        held = dict(own.parameters)
+        trained = {name: tensor for name, tensor in held.items() if tensor.requires_grad} or held
         stall = partial(Stall, is_of_optimizer=True, may_recur=True)
         if (is_toggled := self._frozen[own.key]) is not None:
-            evidence, fix = (
-                f"{name} steps, and none of its parameters requires grad",
-                "call `requires_grad_(True)` on what should train",
-            )
+            evidence = f"{name} steps, and none of its parameters requires grad"
+            fix = "call `requires_grad_(True)` on what should train"
             if is_toggled:
                 evidence, fix = f"{evidence}, since another optimizer is still toggled", view.terms.untoggle
-            yield stall("frozen", dict(own.parameters), evidence, fix)
+            yield stall("frozen", held, evidence, fix)
         elif history.cleared > 1:
             evidence = f"the backward pass computes gradients, and they are gone when {name} steps"
             fix = f"call `zero_grad` before {view.terms.backward} or after `step`, not between them"
@@ -167,7 +152,7 @@ class Signs:
             yield stall("zero_learning_rate", trained, evidence, fix, patience_at_end=PATIENCE)
         elif max(rates, default=0) <= max(earlier_rates, default=math.inf):
             is_early = history.steady_looks < _LOST_UPDATE_LOOKS
-            lost = list(lost_updates(own, gradients, view.terms, self._resolutions)) if is_early else []
+            lost = list(lost_updates(gradients, view.terms, self._resolutions)) if is_early else []
             history.steady_looks += not lost
             yield from lost
 

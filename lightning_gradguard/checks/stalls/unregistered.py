@@ -1,4 +1,4 @@
-"""Finds the trainable tensors that a model holds without knowing them as its parameters."""
+"""Finds the trainable tensors that a model holds, or makes in a step, without knowing them as its parameters."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,12 +8,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_gradguard import compat
+from lightning_gradguard.explain.optimizers import groups_by_id
+from lightning_gradguard.record.graph import Call, Edge, Record, Value, ancestors
+from lightning_gradguard.record.ops import FIRST
 from lightning_gradguard.replay.reach import attribute_tables, is_users
 
 # Layers are kept in short containers, a few levels deep. A longer one is data.
 _FEW_ITEMS, _DEPTH = 256, 3
 # A parameter is at most this many casts, views or scalings away from the attribute that was meant to be it.
 _CASTS = 3
+# An initialisation is a few calls long.
+_INITIALISATION = 12
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 _LEAVES = {int, float, bool, str, bytes, type(None)}
 #: For each way to hide a tensor: what the attribute is, and the fix.
@@ -59,7 +64,7 @@ def unregistered_in(model: nn.Module, optimizers: Iterable[Optimizer], takes_pla
             own = item.named_parameters(path) if item.training else ()
             found.extend((holder, name, tensor) for name, tensor in own if tensor.requires_grad)
         elif isinstance(item, Optimizer):
-            result.in_private_optimizers.update(_held_by(item))
+            result.in_private_optimizers.update(groups_by_id(item))
         elif depth < _DEPTH:
             for key, part in _parts(item):
                 if type(part) not in _LEAVES:
@@ -72,7 +77,7 @@ def unregistered_in(model: nn.Module, optimizers: Iterable[Optimizer], takes_pla
                 path = compat.plain_name(f"{prefix}.{name}".lstrip("."))
                 form = "dict" if isinstance(item, dict) else "list" if isinstance(item, (list, tuple)) else "object"
                 visit(item, path, Holder(path, form), 0)
-    known = set(map(id, model.parameters())).union(*map(_held_by, optimizers)) if found else set()
+    known = set(map(id, model.parameters())).union(*map(groups_by_id, optimizers)) if found else set()
     for holder, path, tensor in sorted(found, key=lambda entry: entry[0].path):
         if id(tensor) not in known:
             known.add(id(tensor))
@@ -80,8 +85,31 @@ def unregistered_in(model: nn.Module, optimizers: Iterable[Optimizer], takes_pla
     return result
 
 
-def _held_by(optimizer: Optimizer) -> set[int]:
-    return {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+def made_in_step(record: Record) -> list[Call]:
+    """The calls that make a random `nn.Parameter` which gets a gradient, and which the step itself makes no use of."""
+    weights = [value for call in record.calls for value in call.outputs if value.is_unregistered]
+    if not weights or any(call.op.differentiates for call in record.calls):
+        return []
+    inspected, users, makers = {value for call in record.calls for value in call.inspects}, record.users, []
+    for value in weights:
+        is_used = value in inspected or any(call.in_place for call, _ in users.get(value, ()))
+        if record.got_gradient(value) and not is_used and (maker := _random_maker(value)) is not None:
+            makers.append(maker)
+    return makers
+
+
+def _random_maker(value: Value) -> Call | None:
+    """The call that gave a value its random contents, if nothing from outside the step went into them."""
+
+    def is_kept(call: Call, edge: Edge) -> bool:
+        return not (call.in_place and call.op.overwrites and edge.slot == FIRST)
+
+    for each in ancestors([value], is_kept, _INITIALISATION):
+        if each.call is None:
+            return None
+        if each.call.op.draws:
+            return value.call
+    return None
 
 
 def _parts(item: Any) -> Iterable[tuple[Any, Any]]:
