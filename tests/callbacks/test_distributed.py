@@ -181,6 +181,18 @@ def test_deepspeed_is_read_through_its_own_interface(runs, strategy):
     assert results["raise"]["error"].startswith("GradientError")
 
 
+def test_ranks_that_step_different_optimizers_train_repair_and_skip_together(runs):
+    ranks = runs("ddp")[1]
+    for rank in ranks:
+        assert (rank["own_optimizer"]["findings"], rank["own_optimizer"]["error"]) == ([], None)
+        assert rank["own_optimizer"]["weights"] == rank["own_optimizer_bare"]["weights"]
+        assert summary(rank["own_optimizer_dead"], "kind", "action") == [("discretization", "straight_through")]
+        assert summary(rank["own_optimizer_nan"], "kind", "action", "rank") == [("nonfinite_input", "skip", 1)]
+        assert is_finite(rank["own_optimizer_nan"])
+    for scenario in ("own_optimizer_dead", "own_optimizer_nan"):
+        assert ranks[0][scenario]["weights"] == ranks[1][scenario]["weights"]
+
+
 def test_gradient_health_adds_up_over_ranks(runs):
     assert [rank["shares"] for rank in runs("ddp")[1]] == [{"zero": 0, "missing": 0.25, "nonfinite": 0.25}] * 2
 

@@ -20,5 +20,6 @@ def test_two_holders_of_nan_on_one_line_stay_apart_whatever_the_wording_also_aft
     for holder in ("x", "y"):
         log.add(warning("a", kind="nonfinite_input", symptom="nonfinite"), holder)
     resumed.load_state_dict(log.state_dict())
-    assert resumed.add(warning("a", kind="nonfinite_input", symptom="nonfinite", evidence="other"), "y")
+    again = warning("a", kind="nonfinite_input", symptom="nonfinite", evidence="other")
+    assert [resumed.add(again, "y"), resumed.add(again, "y"), resumed.add(again, "x")] == [True, False, True]
     assert len(resumed.findings) == 2

@@ -95,6 +95,27 @@ class NanTerm(Logging):
         return super().loss(batch) + (batch[0][:, 0].abs() - 1e-6).sqrt().mean()
 
 
+class OwnProbe(Logging):
+    """Rank 0 alone also trains a probe, with an optimizer of its own."""
+
+    def __init__(self, middle):
+        super().__init__(middle)
+        self.automatic_optimization, self.probe = False, [nn.Linear(4, 1)]
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(each.parameters(), lr=0.02) for each in (self, self.probe[0])]
+
+    def training_step(self, batch, batch_idx):
+        main, probe = self.optimizers()
+        main.zero_grad()
+        self.manual_backward(self.loss(batch))
+        main.step()
+        if self.global_rank == 0:
+            probe.zero_grad()
+            self.probe[0](batch[0].nan_to_num()).square().mean().backward()
+            probe.step()
+
+
 class FlatOnCpu(FSDPStrategy):
     """Lightning refuses FSDP1 on the CPU only by its name."""
 
@@ -157,10 +178,14 @@ SCENARIOS = {
     "partial_repair": (lambda: Penalised(rounded), {"on_partial": "straight_through"}, {}),
     "stall": (HeadLeftOut, {"on_stalled": "stop"}, {}),
     "one_rank_has_nan_loss": (NanTerm, {"on_nonfinite": "raise"}, {"zero_in": [4]}),
+    "own_optimizer_bare": (lambda: OwnProbe(healthy), None, {}),
+    "own_optimizer": (lambda: OwnProbe(healthy), {}, {}),
+    "own_optimizer_dead": (lambda: OwnProbe(rounded), {"on_dead": "straight_through"}, {}),
+    "own_optimizer_nan": (lambda: OwnProbe(healthy), {"on_nonfinite": "skip"}, {"nan_in": [4]}),
     "half": (lambda: Logging(overflowing_in_half, compute_in=torch.float16), {"on_nonfinite": "skip"}, {}),
     "unused": (WithSpare, {}, {}),
 }
-PLAIN_DDP_ONLY = ("one_rank", "partial", "stall")
+PLAIN_DDP_ONLY = ("one_rank", "partial", "stall", "own_optimizer")
 STEPS = {"stall": 60}
 
 
@@ -181,7 +206,9 @@ def run(name, strategy, folder, messages):
         logger = CSVLogger(folder, name, version=0)
         setup = {"devices": 2, "strategy": strategy_named(strategy), "logger": logger, "log_every_n_steps": 4}
         loader = DataLoader(data(**faults).dataset, batch_size=8, sampler=Interleaved())
-        fit(model, *callbacks, loader=loader, steps=STEPS.get(name, 8), use_distributed_sampler=False, **setup)
+        # Ranks that step different optimizers count different steps, so only a number of epochs ends them together.
+        setup |= {"steps": -1, "max_epochs": 3} if isinstance(model, OwnProbe) else {"steps": STEPS.get(name, 8)}
+        fit(model, *callbacks, loader=loader, use_distributed_sampler=False, **setup)
     except (GradientError, RuntimeError) as raised:
         error = f"{type(raised).__name__}: {raised}"
     nonfinite.explain_nonfinite = explain
