@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lightning_gradguard.callbacks.monitor import GradientMonitor
     from lightning_gradguard.callbacks.warmup import DiscretizationWarmup
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Cause",
     "DiscretizationWarmup",
