@@ -135,8 +135,8 @@ def globs(option: str, value: Any) -> tuple[str, ...]:
 
 
 def kinds(option: str, value: Any, valid: Iterable[str]) -> tuple[str, ...]:
-    given = value if isinstance(value, Iterable) and not isinstance(value, str) else [] if value is None else [value]
-    return tuple(policy_name(option, kind, tuple(sorted(set(valid)))) for kind in given)
+    given = value if isinstance(value, Iterable) and not isinstance(value, (str, Mapping)) else [value]
+    return tuple(policy_name(option, kind, tuple(sorted(set(valid)))) for kind in given if kind is not None)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

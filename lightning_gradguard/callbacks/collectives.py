@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import time
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -56,9 +57,12 @@ class StrategyRanks(Ranks):
 
     @override
     def first_to(self, event: str) -> int:
-        if not self._has_group:
-            return self.rank
-        return int(distributed.default_store().compare_set(f"gradguard/{self._number}/{event}", "", str(self.rank)))
+        if self._has_group:
+            key = f"gradguard/{self._number}/{event}"
+            # The store is gone once the rank that hosts it has crashed.
+            with suppress(dist.DistError):
+                return int(distributed.default_store().compare_set(key, "", str(self.rank)))
+        return self.rank
 
     @override
     def all_reach(self, event: str, seconds: float) -> bool:

@@ -1,6 +1,7 @@
 """A loss and a gradient that grow without end because the updates overshoot, as told from spikes, jumps and noise."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -9,7 +10,7 @@ from torch.optim import LBFGS
 
 from lightning_gradguard.checks.base import Check, Crash
 from lightning_gradguard.checks.base.results import Draft, Recovered, Results, Unchecked
-from lightning_gradguard.checks.base.view import Gradients, View
+from lightning_gradguard.checks.base.view import Gradients, OptimizerView, View
 from lightning_gradguard.explain import optimizers
 from lightning_gradguard.findings import cause_without_line
 from lightning_gradguard.verdicts import NONFINITE
@@ -50,6 +51,8 @@ class Growth:
     norm: float = 0.0
     next_level: float = _DIVERGED
     watched: int = 0
+    #: Whether an update was seen to overshoot since the loss was last at the starting level.
+    has_overshot: bool = False
 
     def add(self, step: int, loss: float, norm: float) -> None:
         """Count a finite step."""
@@ -60,6 +63,7 @@ class Growth:
             self.high = self.start_loss + (_HIGH - 1) * self.scale
         if loss <= self.high:
             self.began, self.streak, self.watched, self.next_level = step, 0, 0, _DIVERGED
+            self.has_overshot = False
             return
         self.first = self.first if self.streak else loss
         self.streak, self.previous, self.last, self.norm = self.streak + 1, self.last, loss, norm
@@ -110,10 +114,8 @@ class Divergence(Check[State]):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        #: For each optimizer: its last finite gradients, and a sample of its weights from before their update.
-        self._gradients: dict[str, Gradients] = {}
+        #: For each optimizer whose loss is high, a sample of its weights from before their last update.
         self._samples: dict[str, Tensor | None] = {}
-        self._reported: set[str] = set()
         self._sees_loss = True
 
     def start(self, view: View) -> Results:
@@ -140,15 +142,14 @@ class Divergence(Check[State]):
             growth = self.state.growths.setdefault(key, Growth())
             if not growth.streak:
                 growth.began = view.position().step - 1
+            had_overshot = growth.has_overshot
             growth.add(view.position().step, loss, norm)
-            self._gradients[key] = gradients
-            if key in self._reported and not growth.streak:
-                self._reported.remove(key)
+            if had_overshot and not growth.has_overshot:
                 yield Recovered("divergence")
-            elif key not in self._reported and growth.is_sustained and self._overshoots(key):
-                self._reported.add(key)
-                yield self._draft(view, key)
-            self._samples[key] = _sample_of(gradients) if growth.watched else None
+            elif growth.is_sustained and self._overshoots(key, gradients.parameters):
+                growth.has_overshot = True
+                yield from (_draft(view, own, growth) for own in view.optimizers() if own.key == key)
+            self._samples[key] = _sample_of(gradients.parameters) if growth.watched else None
 
     def on_crash(self, view: View, crash: Crash) -> Results:
         if crash in (Crash.STEP_RAISED, Crash.LOSS_WITHOUT_GRAPH):
@@ -156,38 +157,40 @@ class Divergence(Check[State]):
 
     def _overflow(self, view: View, in_gradients: bool) -> Results:
         """The finding for a step that is not finite, if it is where such growth has led."""
-        for key in self._gradients:
-            if self.state.growths[key].led_to_overflow and (self._reported or self._overshoots(key)):
-                draft = replace(self._draft(view, key), explains=("nonfinite", "nonfinite_loss", "missing"))
+        has_overshot = any(growth.has_overshot for growth in self.state.growths.values())
+        for own in view.optimizers():
+            growth = self.state.growths.get(own.key, Growth())
+            if growth.led_to_overflow and (has_overshot or self._overshoots(own.key, own.parameters.values())):
+                growth.has_overshot = True
+                draft = replace(_draft(view, own, growth), explains=("nonfinite", "nonfinite_loss", "missing"))
                 if in_gradients:
                     draft = replace(draft, headline=_OVERFLOWED, batch_idx=view.position().batch_idx)
                     draft = draft.amended(symptom="nonfinite")
                 yield draft
                 return
 
-    def _overshoots(self, key: str) -> bool:
+    def _overshoots(self, key: str, parameters: Iterable[Tensor]) -> bool:
         before = self._samples.get(key)
-        now = None if before is None else _sample_of(self._gradients[key])
+        now = None if before is None else _sample_of(parameters)
         return before is not None and now is not None and distance(before, now).item() >= _OVERSHOOT
 
-    def _draft(self, view: View, key: str) -> Draft:
-        growth, optimizer = self.state.growths[key], self._gradients[key].optimizer
-        evidence = (
-            f"since step {max(growth.began, 0)} the loss has grown to {growth.last:.3g}, from {growth.start_loss:.3g} "
-            f"when the run began, and the gradient norm to {growth.norm:.3g}, from {growth.start_norm:.3g}"
-        )
-        is_scheduled = any(each.scheduler for each in view.optimizers() if each.optimizer is optimizer)
-        fix = "keep the schedule's learning rate lower" if is_scheduled else "lower the learning rate"
-        if rates := optimizers.rates(optimizer):
-            fix += f", to {max(rates) / 10:.3g} for a start"
-        fix += "" if view.can.clips_gradients else f", or {view.terms.clipping}"
-        proof = f"the updates of {optimizers.name_of(optimizer)} overshoot, at {optimizers.rate_of(optimizer)}"
-        names = self._gradients[key].trained()
-        draft = Draft.warning("divergence", names, proof, headline=("is diverging", "are diverging"))
-        return draft.caused_by(cause_without_line("divergence", evidence), fix)
+
+def _draft(view: View, own: OptimizerView, growth: Growth) -> Draft:
+    evidence = (
+        f"since step {max(growth.began, 0)} the loss has grown to {growth.last:.3g}, from {growth.start_loss:.3g} "
+        f"when the run began, and the gradient norm to {growth.norm:.3g}, from {growth.start_norm:.3g}"
+    )
+    fix = "keep the schedule's learning rate lower" if own.scheduler else "lower the learning rate"
+    if rates := optimizers.rates(own.optimizer):
+        fix += f", to {max(rates) / 10:.3g} for a start"
+    fix += "" if view.can.clips_gradients else f", or {view.terms.clipping}"
+    proof = f"the updates of {optimizers.name_of(own.optimizer)} overshoot, at {optimizers.rate_of(own.optimizer)}"
+    names = [name for name, tensor in own.parameters.items() if tensor.requires_grad or view.is_toggled(tensor)]
+    draft = Draft.warning("divergence", names, proof, headline=("is diverging", "are diverging"))
+    return draft.caused_by(cause_without_line("divergence", evidence), fix)
 
 
-def _sample_of(gradients: Gradients) -> Tensor | None:
-    trained = [tensor for tensor in gradients.parameters if tensor.requires_grad and is_measurable(tensor)]
+def _sample_of(parameters: Iterable[Tensor]) -> Tensor | None:
+    trained = [tensor for tensor in parameters if tensor.requires_grad and is_measurable(tensor)]
     chosen = trained[:: math.ceil(len(trained) / _SAMPLED_PARAMETERS) or 1]
     return torch.cat([sample(tensor).float().to(chosen[0].device) for tensor in chosen]) if chosen else None

@@ -41,7 +41,11 @@ class NonFiniteLoss(Check[NoState]):
 
     def on_crash(self, view: View, crash: Crash) -> Results:
         if crash in (Crash.STEP_RAISED, Crash.LOSS_WITHOUT_GRAPH):
-            yield from (replace(each, explains=("missing",)) for each in _traced(view, view.batch(), False))
+            # A constant in place of a NaN has no graph for that reason. A NaN that is returned lost it for another.
+            is_replaced = all(loss.isfinite().all() for loss in view.batch().losses)
+            yield from (
+                replace(each, explains=("missing",) * is_replaced) for each in _traced(view, view.batch(), False)
+            )
 
     def diagnose(self, view: View, step: Replayed) -> Results:
         return [] if NONFINITE in step.verdicts.values() else _explained(view, step.record, view.batch())

@@ -209,6 +209,11 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+def is_operator(func: Any) -> bool:
+    """Whether it is one of `torch.ops`, which an exported graph calls."""
+    return type(func).__module__ == "torch._ops"
+
+
 def schemas_named(name: str) -> list[Any]:
     """The schema of each overload of the aten operator with this name."""
     return list(_torch._C._jit_get_schemas_for_operator(f"aten::{name}"))

@@ -83,7 +83,11 @@ class BadSteps:
         elif policy == "warn":
             self.weights_are_nonfinite = self.host.scaler is None and bool(self.options.reportable(names))
         elif (skips := self._skip(reading)) >= self.options.max_skips and not (drafts and policy in policies.ENDING):
-            why = "The cause:" if drafts else f"`{names[0]}`, which is ignored, has NaN or inf gradients."
+            why = (
+                "The cause:"
+                if drafts
+                else f"`{names[0]}` has NaN or inf gradients, whose cause is ignored or disabled."
+            )
             result.append(TooManySkips(f"GradGuard skipped {skips} steps in a row, which is `max_skips`. {why}"))
         return result
 

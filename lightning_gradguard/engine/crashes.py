@@ -93,7 +93,7 @@ class Crashes:
 
     def _report_alone(self, drafts: list[PlannedDraft], may_end: bool = True) -> None:
         """The run is going to crash. Whichever rank gets here first speaks for those that follow."""
-        speaker = self.host.ranks.first_to(self._event)
+        speaker = self.host.ranks.first_to(self._event) if drafts else 0
         drafts = [replace(d.amended(action=None), repair=None, outcome=None) if d.repair else d for d in drafts]
         self.pipeline.publish([draft.amended(rank=speaker) for draft in drafts], speaker, may_end)
 

@@ -59,7 +59,7 @@ class Engine:
         self._clock = state.clock
         self._index = index = ParameterIndex(host)
         self._reporter = reporter = Reporter(host, index, state)
-        self._repairer = repairer = Repairer(host, options, state.repairs, reporter)
+        self._repairer = repairer = Repairer(host, options, state, reporter)
         self._replayer = replayer = Replayer(host, index, state.repairs, options)
         for_replay = replayer.refusal is None or options.save_bad_step
         self._window = window = StepWindow(host.model, state.habits, for_replay, options.guards_weights)

@@ -72,6 +72,8 @@ class OptimizerSteps:
     _healthy: dict[int, _Healthy] = field(default_factory=dict)
     #: The optimizers that not every rank was seen to step.
     _not_shared: set[str] = field(default_factory=set)
+    #: A NaN that is let through need not reach the weights, since the user's own hook may clear it.
+    _saw_nonfinite_weights: bool = False
 
     def before(self, optimizer: Optimizer, losses: list[Tensor], is_ordinary: bool) -> None:
         """`is_ordinary` says that nothing is needed of this step."""
@@ -87,17 +89,20 @@ class OptimizerSteps:
         return [*map(_GRAD, self.host.parameters_of(optimizer))]
 
     def _read(self, optimizer: Optimizer, losses: list[Tensor]) -> None:
-        host, clock, every = self.host, self.state.clock, self.options.every_n_steps
+        host, clock, plan, every = self.host, self.state.clock, self.planner, self.options.every_n_steps
         key, healthy = key_of(host, optimizer), self._healthy.pop(id(optimizer), None)
         is_repeat = isinstance(optimizer, LBFGS) and optimizer in self.in_batch
         clock.steps_of[key] = clock.steps_of.get(key, 0) + (not is_repeat)
         if gradients.reduction_is_stuck(host) and not self.crashes.rescue_reduction():
+            # The other ranks are still in DDP's own collective, so this one must not begin another.
+            self.nobody_looks = True
             return
         steps = 0 if is_repeat else min(clock.steps_of[key] - clock.checked_at.get(key, 0), every)
-        is_due = every in (1, steps) or key not in clock.checked_at
+        is_due = (clock.steps_of[key] - 1) % every == 0
         ranks = self.reader.ranks_stepping(optimizer)
-        needs_look = bool(self.planner.need or self.pipeline.pending)
-        self.nobody_looks = not host.can.manual_optimization
+        # Under `every_n_steps`, the schedule's looks make do with the last reading.
+        needs_look = bool(self.pipeline.pending or (plan.need if every == 1 else plan.need & plan.wanted))
+        self.nobody_looks = not (host.can.manual_optimization or plan.scheduled)
         if not (is_due or self.options.guards_weights or self.listeners or ranks.highest([needs_look])[0]):
             return
         if (reading := self.reader.read(optimizer, losses)) is None:
@@ -130,9 +135,9 @@ class OptimizerSteps:
 
     def _check(self, reading: Gradients, vote: _Vote, ranks: Ranks) -> None:
         pipeline, items = self.pipeline, list[Item]()
-        if pipeline.bad_steps.weights_are_nonfinite and not vote.has_nonfinite_weights:
-            items += [Recovered("nonfinite"), Recovered("divergence")]
-        pipeline.bad_steps.weights_are_nonfinite = vote.has_nonfinite_weights
+        if self._saw_nonfinite_weights and not vote.has_nonfinite_weights:
+            items.append(Recovered("nonfinite"))
+        self._saw_nonfinite_weights = pipeline.bad_steps.weights_are_nonfinite = vote.has_nonfinite_weights
         is_bad_step = vote.has_nonfinite_gradient and not vote.has_nonfinite_weights
         if is_bad_step and ranks.size < self.host.ranks.size:
             ranks = self._ranks_at_bad_step(reading)

@@ -6,6 +6,7 @@ from typing import Any, Concatenate, ParamSpec
 
 from lightning_gradguard import checks, policies
 from lightning_gradguard.checks.base import Check
+from lightning_gradguard.findings import Finding
 from lightning_gradguard.policies import Count, Warmup
 
 _P = ParamSpec("_P")
@@ -75,6 +76,9 @@ class Options:
     def is_off(self, option: str | None) -> bool:
         given = None if option is None else getattr(self, option)
         return not given.is_on if isinstance(given, policies.DeadPolicies) else given == "off"
+
+    def is_disabled(self, finding: Finding) -> bool:
+        return finding.cause is not None and finding.cause.kind in self.disable
 
     def reports(self, check: Check[Any]) -> bool:
         """Whether the check's own symptom can be reported at all."""

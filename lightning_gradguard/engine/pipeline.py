@@ -186,8 +186,7 @@ class Pipeline:
             return []
         step = now.step if result.step is None else result.step
         batch_idx = now.batch_idx if result.batch_idx is None else result.batch_idx
-        if finding.cause is not None and finding.cause.kind in self.options.disable:
-            result = replace(result, is_meant=True)
+        result = replace(result, is_meant=result.is_meant or self.options.is_disabled(finding))
         draft = PlannedDraft(**vars(result), check=check.name, option=option).amended(parameters=names)
         return [draft.amended(epoch=now.epoch, step=step, batch_idx=batch_idx, rank=self.host.ranks.rank)]
 

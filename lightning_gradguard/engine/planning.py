@@ -72,11 +72,12 @@ class Planner:
         self.scheduled = Need.LOOK if is_look else Need.NOTHING
         if clock.step >= clock.next_record:
             self.scheduled |= Need.RECORD
-        # Of the batches of one optimizer step, only the last is recorded.
+        # Of the batches of one optimizer step, only the last is recorded. A loop that accumulates by hand may treat its
+        # batches differently, so there the first is recorded too.
         possible = ~Need.NOTHING
         if self.host.is_accumulating():
             possible = Need.NOTHING
-        elif self.host.can.manual_optimization and not clock.expects_step:
+        elif self.host.can.manual_optimization and clock.batches_since_step and not clock.expects_step:
             possible = Need.LOOK
         self.scheduled &= possible
         self.need = self.scheduled | (self.wanted & possible)
@@ -94,6 +95,6 @@ class Planner:
         return None if is_left_to_replay else Recorder(self.host.model, nonfinite=Need.NONFINITE in need)
 
     def end_step(self) -> None:
-        if Need.RECORD in self.scheduled:
+        if Need.RECORD in self.scheduled and (self.clock.expects_step or not self.host.can.manual_optimization):
             self.clock.next_record = schedule.next_record(self.clock.step)
         self.need = self.scheduled = Need.NOTHING

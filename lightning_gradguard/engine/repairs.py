@@ -1,6 +1,7 @@
 """Puts repairs in force, checks that they work, and takes them back if they do not."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 from lightning_gradguard import policies
@@ -9,6 +10,7 @@ from lightning_gradguard.compat import compiler
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.reporter import Reporter
+from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.nn import Discretizer
 from lightning_gradguard.record.places import module_of_site
@@ -25,10 +27,11 @@ _UNCOMPILED = "the training step runs uncompiled while a call site is repaired; 
 class Repairer:
     """Applies the state's repairs to the model of one fit."""
 
-    def __init__(self, host: Host, options: Options, repairs: list[Repair], reporter: Reporter) -> None:
+    def __init__(self, host: Host, options: Options, state: GuardState, reporter: Reporter) -> None:
+        repairs, findings = state.repairs, state.log.findings
         self._host, self._options, self._repairs, self._reporter = host, options, repairs, reporter
         self.patcher = Patcher(host.model)
-        repairs[:] = [repair for repair in repairs if self._still_wanted(repair)]
+        repairs[:] = [repair for repair in repairs if self._still_wanted(repair, findings)]
         #: The repairs from an earlier fit whose sites have yet to run, and the steps that they have had for that.
         self._inherited = [repair for repair in repairs if repair.verified and repair.sites]
         self._counted_steps = 0
@@ -150,13 +153,14 @@ class Repairer:
             return self._failures(first, replay, baseline) | self._failures(second, replay, baseline)
         return {pairs[0][0]: outcome.reason if isinstance(outcome, NoReplay) else "the gradient was then not finite"}
 
-    def _still_wanted(self, repair: Repair) -> bool:
+    def _still_wanted(self, repair: Repair, findings: Sequence[Finding]) -> bool:
         modules = self.patcher.locator.modules
         if repair.action == SAFE_BACKWARD:
             is_wanted = self._options.on_nonfinite == SAFE_BACKWARD
         else:
             option = self._options.on_partial if repair.is_partial else self._options.on_dead
             is_wanted = policies.repairs(option.strongest(repair.parameters))
+        is_wanted &= not any(repair.treats(each) and self._options.is_disabled(each) for each in findings)
         gone = [name for name in repair.layers if not isinstance(modules.get(name), Discretizer)]
         gone += [name for name in map(module_of_site, repair.sites) if name not in modules]
         if gone or not is_wanted:

@@ -87,7 +87,7 @@ class Reporter:
         for finding in state.log.open_findings():
             if finding.symptom == "stalled" and finding.severity == "note":
                 idle = idle.union(finding.parameters)
-            elif finding.symptom in ("zero", "missing") and finding.severity == "warning":
+            elif finding.symptom in ("zero", "missing", "stalled") and finding.severity == "warning":
                 idle = idle.difference(finding.parameters)
         sizes, shares = self._index.sizes(), []
         for note in findings:

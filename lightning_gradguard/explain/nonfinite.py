@@ -171,7 +171,9 @@ def _origin_of(value: Value) -> Value:
             if inner.call is None or not inner.call.op.uninitialised:
                 return inner
         call = value.call
-        if call is None or (earlier := _worst(value.inputs) or _behind_extreme(call)) is None:
+        # A Python number has no range, so the tensor that it was taken from stands for it.
+        inputs = [source for each in value.inputs for source in (each.inputs if each.sort == "python" else [each])]
+        if call is None or (earlier := _worst(inputs) or _behind_extreme(call)) is None:
             return value
         # An inf that was put there on purpose, as in an attention mask, is not the fault: making NaN of it is.
         if value.has_nan and _is_deliberate(earlier):

@@ -57,7 +57,7 @@ def slots_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
     torch's `self` is called `input`, as in its functions. An argument without a name keeps its position.
     """
     # Any other callable may lead to the model, which the cache would keep alive.
-    key = func if type(func) in _FUNCTIONS else None
+    key = func if type(func) in _FUNCTIONS or compat.is_operator(func) else None
     return _slots(key, tuple([isinstance(arg, Tensor) for arg in args]), tuple(kwargs))
 
 
@@ -92,8 +92,8 @@ def _signatures(func: Any) -> list[dict[str, bool]]:
         return [{FIRST if name == "self" else name: False for name in code.co_varnames[: code.co_argcount]}]
     signatures = [
         {FIRST if each.name == "self" else each.name: "Tensor" in str(each.type) for each in schema.arguments}
-        for schema in compat.schemas_named(func.__name__)
+        for schema in compat.schemas_named(func.__name__.partition(".")[0])
     ]
     # A method takes its tensor first, wherever the function has it: `x.where(mask, y)` is `torch.where(mask, x, y)`.
-    is_method = func.__qualname__.startswith("Tensor")
+    is_method = getattr(func, "__qualname__", "").startswith("Tensor")
     return [{FIRST: True} | each if is_method else each for each in signatures if any(each.values())]

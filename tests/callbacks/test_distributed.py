@@ -148,6 +148,12 @@ def test_plain_ddp_has_its_unused_parameters_named_before_its_own_error(runs):
     assert "parameters that were not used" in result["error"]
 
 
+@pytest.mark.parametrize("optimization", ["automatic", "manual"])
+def test_a_rank_that_alone_misses_a_gradient_names_it_and_begins_no_collective(optimization, tmp_path):
+    python(SCRIPTS / "one_rank_leaves_out.py", optimization, cwd=tmp_path)
+    assert json.loads((tmp_path / "found.json").read_text()) == [["unused", ["head.weight", "head.bias"]]]
+
+
 def test_with_find_unused_parameters_they_are_only_a_note(runs):
     result = agreed(runs, DDP[1], "unused")
     assert (summary(result, "kind", "severity"), result["error"]) == ([("unused", "note")], None)

@@ -39,6 +39,27 @@ def test_accumulating_300_batches_is_no_stall(by_hand):
     assert guard.findings == ()
 
 
+def test_accumulating_by_hand_over_several_epochs_is_no_stall():
+    fit(AccumulatesByHand(batches=320), guard := GradGuard(), steps=1)
+    assert guard.findings == ()
+
+
+@pytest.mark.parametrize("place", [0, 3])
+def test_a_cut_in_the_first_or_the_last_batch_that_is_accumulated_by_hand_is_found(place):
+    class WithTerm(AccumulatesByHand):
+        def loss(self, batch):
+            loss = super().loss(batch)
+            return loss + self.first(batch[0]).round().mean() if self.seen % 4 == place and self.global_step else loss
+
+    fit(WithTerm(batches=4), guard := GradGuard(), steps=8)
+    assert [(finding.symptom, finding.cause.op) for finding in guard.findings] == [("partial", "round")]
+
+
+def test_the_schedule_adds_no_check_to_every_n_steps(said):
+    fit(Net(), GradGuard(every_n_steps=50), steps=100)
+    assert said(coverage=True)[0].startswith("GradGuard: checked 2 optimizer steps")
+
+
 @pytest.mark.parametrize("batches", [1, 4])
 def test_patience_is_in_optimizer_steps(batches):
     fit(Net(rounded), guard := GradGuard(patience=5), accumulate_grad_batches=batches)
@@ -54,6 +75,15 @@ def test_the_early_looks_for_lost_updates_do_not_begin_again_after_a_resume(tmp_
     fit(Lowered(at=48), GradGuard(), steps=56).save_checkpoint(tmp_path / "last.ckpt")
     fit(Lowered(at=48), guard := GradGuard(), steps=130, ckpt_path=tmp_path / "last.ckpt")
     assert guard.findings == ()
+
+
+def test_a_stall_is_counted_over_jobs_of_two_steps(tmp_path):
+    path, make = tmp_path / "last.ckpt", lambda: Net(optimizer=lambda weights, lr: torch.optim.SGD(weights, 0))
+    fit(make(), whole := GradGuard(), loader=data(batches=2), steps=20)
+    for steps in range(2, 21, 2):
+        start = path if path.exists() else None
+        fit(make(), guard := GradGuard(), loader=data(batches=2), steps=steps, ckpt_path=start).save_checkpoint(path)
+    assert [(each.cause.kind, each.step) for each in guard.findings] == [("zero_learning_rate", whole.findings[0].step)]
 
 
 def test_a_streak_goes_on_after_a_resume(tmp_path):

@@ -75,7 +75,7 @@ def test_a_resume_with_nan_weights_points_to_the_step_that_spoilt_them(tmp_path,
     fit(Net(), GradGuard(), loader=data(nan_in=[5])).save_checkpoint(tmp_path / "last.ckpt")
     fit(Net(), guard := GradGuard(), steps=16, ckpt_path=tmp_path / "last.ckpt")
     assert [finding.cause.kind for finding in guard.findings] == ["nonfinite_input", "nonfinite_parameter"]
-    assert guard.findings[1].fix == "resume from a checkpoint from before the warning at step 5"
+    assert guard.findings[1].proof == "it follows from the warning at step 5"
     assert len(causes(said())) == 2
 
 
@@ -93,6 +93,77 @@ def test_an_earlier_warning_does_not_hide_the_cause_of_a_crash():
     with pytest.raises(RuntimeError, match="derivative"):
         fit(model, guard := GradGuard(), steps=30)
     assert [finding.cause.kind for finding in warnings_in(guard)] == ["not_in_optimizer", "discretization"]
+
+
+def test_a_loss_that_is_infinite_does_not_hide_why_it_has_no_graph():
+    class Rebuilt(Net):
+        def training_step(self, batch, batch_idx):
+            return torch.tensor((self.loss(batch) / 0).item())
+
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        fit(Rebuilt(), guard := GradGuard())
+    found = {(finding.cause.kind, finding.cause.op) for finding in guard.findings}
+    assert found == {("invalid_operation", "div"), ("detached", "item")}
+
+
+def test_a_divergence_that_overflows_just_after_a_resume_is_stopped(tmp_path):
+    class Steep(Net):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.head.parameters(), lr=2e3)
+
+    fit(Steep(), GradGuard(on_divergence="stop"), steps=99).save_checkpoint(tmp_path / "last.ckpt")
+    fit(model := Steep(), guard := GradGuard(on_divergence="stop"), steps=99, ckpt_path=tmp_path / "last.ckpt")
+    assert [(finding.cause.kind, finding.action) for finding in warnings_in(guard)] == [("divergence", "stop")]
+    assert is_finite(model)
+
+
+def test_a_hidden_cut_that_was_gone_for_long_is_reported_again(said):
+    model = Penalised(lambda h, x: h.tanh() if 2 <= model.global_step < 30 else rounded(h, x))
+    fit(model, GradGuard(), steps=70)
+    assert [message.partition("\n")[0][-8:] for message in causes(said())] == [" step 1)", "step 33)"]
+
+
+def test_a_nan_that_the_model_clears_by_itself_is_said_once(said):
+    class Cleaning(Net):
+        def on_before_optimizer_step(self, optimizer):
+            for parameter in self.parameters():
+                parameter.grad.nan_to_num_()
+
+    fit(Cleaning(leaky_root), GradGuard(), loader=data(zero_in=[1, 2, 5]), steps=24)
+    assert len(causes(said())) == 1
+
+
+def test_a_nan_is_said_again_after_the_weights_were_rolled_back(said):
+    class RollingBack(Net):
+        def on_train_epoch_start(self):
+            self.load_state_dict(Net().state_dict())
+
+    fit(RollingBack(leaky_root, torch.optim.SGD), GradGuard(), loader=data(zero_in=[2]), steps=16)
+    assert len(causes(said())) == 2
+
+
+def test_a_stall_that_ends_and_returns_is_said_each_time(said):
+    class Clearing(Net):
+        def on_after_backward(self):
+            if not 60 <= self.global_step < 110:
+                self.zero_grad()
+
+    fit(Clearing(), GradGuard(), steps=170)
+    assert [("cleared_gradient" in message, "moving now" in message) for message in said()] == [
+        (True, False),
+        (False, True),
+        (True, False),
+    ]
+
+
+@pytest.mark.parametrize("option", ["on_dead", "on_nonfinite"])
+def test_a_repair_is_dropped_on_a_resume_that_disables_its_kind(option, tmp_path, said):
+    make, loader, kind = FAULTS[option]
+    options = {option: "straight_through" if option == "on_dead" else "safe_backward"}
+    fit(make(), GradGuard(**options), loader=loader()).save_checkpoint(tmp_path / "last.ckpt")
+    fit(make(), guard := GradGuard(disable=kind, **options), steps=16, ckpt_path=tmp_path / "last.ckpt")
+    assert guard.state_dict()["repairs"] == []
+    assert sum("is dropped" in message for message in said()) == 1
 
 
 @each_option
@@ -118,6 +189,8 @@ def test_diagnose_takes_disable_and_an_unknown_kind_is_refused():
     assert diagnose(model, lambda: model.loss(batch), disable="discretization") == []
     with pytest.raises(ValueError, match=r"`disable` must be one of .*'hard_where'.*got 'where'"):
         GradGuard(disable="where")
+    with pytest.raises(ValueError, match=r"got \{'detached': False\}"):
+        GradGuard(disable={"detached": False})
 
 
 @each_option

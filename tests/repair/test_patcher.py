@@ -86,6 +86,8 @@ REPAIRABLE = [
     lambda h: torch.where(h > 0, 1, -1).float(),
     lambda h: torch.ones_like(h).where(h > 0, -1.0),
     lambda h: torch.ones_like(h).masked_fill_(h < 0, -1.0),
+    lambda h: torch.ops.aten.where.self(h > 0, torch.tensor(1.0), torch.tensor(-1.0)),
+    lambda h: torch.ops.aten.bucketize(h, torch.tensor([-0.5, 0.0, 0.5])) / 1.5 - 1,
     lambda h: h.round(),
     lambda h: (h * 2).floor() / 2,
     lambda h: (h * 2).ceil_() / 2,

@@ -34,8 +34,8 @@ class NoState:
 class Check(Generic[_State]):
     """Looks for one symptom during one fit. Each method is optional.
 
-    Each rank has its own instance, and they need not agree. An error in a method costs only that call, and the closing
-    summary says so.
+    Each rank has its own instance, and they need not agree. An error in a method that yields costs only that call, and
+    the closing summary says so.
     """
 
     #: The key of its state in a checkpoint.

@@ -1,10 +1,11 @@
 """A hidden cut has no symptom, so it is looked for in the steps that the schedule records."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from lightning_gradguard.checks.base import Check
-from lightning_gradguard.checks.base.results import Draft, Results, Traced, Unchecked
+from lightning_gradguard.checks.base.results import Draft, Recovered, Results, Traced, Unchecked
 from lightning_gradguard.checks.base.schedule import Need
 from lightning_gradguard.checks.base.view import Replayed, View
 from lightning_gradguard.checks.hidden_cuts.witnesses import explain_partial
@@ -16,6 +17,8 @@ from lightning_gradguard.record.graph import Record, Value
 from lightning_gradguard.replay.proofs import prove_dead
 
 _TERMS_SHOWN = 2
+# A term may be there only in some steps, so a cut is taken to be gone once this many scheduled steps in a row lack it.
+_GONE_AFTER = 3
 _ONLY_NOISE = "gets only rounding noise for a gradient", "get only rounding noise for a gradient"
 
 
@@ -40,6 +43,8 @@ class HiddenCuts(Check[State]):
         super().__init__(state)
         #: The causes that an earlier fit reported, until this one has looked for them.
         self._reported_earlier: set[CauseKey] = set()
+        #: For each reported cause, the scheduled steps in a row that have not shown it.
+        self._absences = Counter[CauseKey]()
 
     def start(self, view: View) -> Results:
         earlier = [each.cause for each in view.warnings() if each.cause and each.symptom in self.symptoms]
@@ -61,6 +66,8 @@ class HiddenCuts(Check[State]):
             return
         faults = self._faults(view, record, _parameters_by_loss(view, record))
         self.state.examined_steps += is_due
+        if Need.RECORD in scheduled:
+            yield from self._recovered(view, {fault.key for fault in faults})
         for fault in faults:
             if view.is_reported(fault.key, "partial") or not (is_due or fault.key in earlier):
                 continue
@@ -76,6 +83,14 @@ class HiddenCuts(Check[State]):
 
     def diagnose(self, view: View, step: Replayed) -> Results:
         return [_draft(view, step.record, fault) for fault in self._faults(view, step.record, {})]
+
+    def _recovered(self, view: View, present: set[CauseKey]) -> Results:
+        for finding in view.warnings():
+            if finding.symptom == "partial" and finding.cause and not finding.action:
+                key = cause_key(finding.cause)
+                self._absences[key] = 0 if key in present else self._absences[key] + 1
+                if self._absences[key] == _GONE_AFTER:
+                    yield Recovered("partial", finding.parameters)
 
     def _faults(self, view: View, record: Record, held: dict[Value, Collection[str]]) -> list[Fault]:
         untrained = view.untrained()

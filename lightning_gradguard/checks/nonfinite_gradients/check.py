@@ -69,7 +69,7 @@ class NonFiniteGradients(Check[State]):
             # On several ranks, this gives way to the cause that another has found.
             drafts = drafts or [_unexplained(names, "a replay of the step did not reproduce it", view.batch())]
         yield NonFiniteStep(tuple(affected), suspicion.loss_scale)
-        yield from (_worded(view, draft) for draft in drafts)
+        yield from (_worded(draft) for draft in drafts)
 
     def after_action(self, draft: Draft, is_repaired: bool) -> None:
         if is_repaired:
@@ -77,10 +77,15 @@ class NonFiniteGradients(Check[State]):
 
     def diagnose(self, view: View, step: Replayed) -> Results:
         drafts = _explained(step.record, view.batch(), step.with_verdict(NONFINITE, view.parameters()))
-        return [_worded(view, draft) for draft in drafts]
+        return [_worded(draft) for draft in drafts]
 
     def _drafts(self, view: View, gradients: Gradients, names: list[str], loss_scale: float) -> list[Draft]:
         """This rank's own causes: none if its batches give finite gradients."""
+        earlier = [each for each in view.warnings() if each.symptom in ("nonfinite", "divergence") and not each.action]
+        weights = {name: tensor for name, tensor in view.parameters().items() if name in names}
+        if earlier and view.step() and (fault := nonfinite.held_nonfinite(weights, ())):
+            draft = _unexplained(names, f"it follows from the warning at step {earlier[0].step}", view.batch())
+            return [draft.blaming(fault).amended(fix="resume from a checkpoint from before that step")]
         # The step may have put NaN into running statistics, so a buffer is blamed only if the fault needs it.
         drafts = self._traced(view, gradients, names, loss_scale, heals=True)
         if not drafts and any(map(holds_nan, view.model.buffers())):
@@ -134,10 +139,7 @@ def _unexplained(names: list[str], why: str, batch: Batch) -> Draft:
     return Draft.warning("nonfinite", names, why, batch_idx=batch.position.batch_idx)
 
 
-def _worded(view: View, draft: Draft) -> Draft:
+def _worded(draft: Draft) -> Draft:
     kind = draft.finding.cause.kind if draft.finding.cause else ""
-    earlier = [each.step for each in view.warnings() if each.symptom in ("nonfinite", "divergence") and not each.action]
-    if kind == "nonfinite_parameter" and earlier and view.step():
-        draft = draft.amended(fix=f"resume from a checkpoint from before the warning at step {earlier[0]}")
     is_input = kind == "nonfinite_input"
     return replace(draft, headline=_HEADLINE, helpful_policy=_HELPFUL.get(kind), is_from_outside=is_input)

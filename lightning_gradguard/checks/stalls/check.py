@@ -112,18 +112,15 @@ class Stalls(Check[State]):
             yield _draft(stall, still, f"a sample of the weights has not changed in {steps} steps")
 
     def _without_sign(self, kind: str, suspects: dict[str, Suspect]) -> Results:
-        """A reported stall is over only once the weights move, since an optimizer shows no sign between its steps."""
+        """A suspicion ends only once the weights move, since an optimizer shows no sign between its steps."""
         recovered = []
         for name, suspect in suspects.items():
-            if not self._stalls.get((kind, name)):
-                continue
-            if checksum(self._tensors[kind, name]) == suspect.checksum:
+            if (kind, name) not in self._tensors or checksum(self._tensors[kind, name]) == suspect.checksum:
                 self.state.suspects.setdefault(kind, {})[name] = suspect
-            else:
-                del self._stalls[kind, name]
+            elif self._stalls.pop((kind, name), False):
                 recovered.append(name)
         if recovered:
-            yield Recovered("stalled", tuple(recovered))
+            yield Recovered("stalled", tuple(recovered), "the weights of {} are moving now")
 
 
 def _draft(stall: Stall, names: list[str], proof: str) -> Draft:

@@ -19,6 +19,8 @@ from lightning_gradguard.verdicts import LIVE, read
 
 # An optimizer whose gradients pile up may be accumulating them. It has this many steps and epochs, or until the end.
 _RARE_STEPS, _RARE_EPOCHS = 256, 2
+# Until any optimizer has stepped, the clock can only count batches, and one step may take thousands of them.
+_RARE_BATCHES = 8192
 # Updates that round away are looked for in this many first looks at a steady rate. Later, weights may have converged.
 _LOST_UPDATE_LOOKS = 4
 
@@ -37,24 +39,30 @@ class Signs:
         #: From the last record: the parameters that got a gradient, and whether the step asks autograd for any.
         self._recorded_live: set[str] = set()
         self._differentiates = True
+        #: For each optimizer, whether its last recorded step without gradients had had them cleared.
+        self._was_cleared: dict[str, bool] = {}
+        self._may_be_cleared = False
         #: For each module that makes new weights in a step, the records in a row that have shown it.
         self._made: dict[str, tuple[int, Stall]] = {}
 
     @property
     def wants_record(self) -> bool:
-        """A layer that is made in one step may be made only once."""
-        return any(records == 1 for records, _ in self._made.values())
+        """A layer that is made in one step may be made only once, and only a record shows a cleared gradient."""
+        return self._may_be_cleared or any(records == 1 for records, _ in self._made.values())
 
     def note_gradients(self, view: View, gradients: Gradients) -> None:
         key, history = gradients.key, self._history(gradients.key)
         self._gradients[key] = gradients
         self._frozen[key] = None
-        if max(gradients.verdicts, default=LIVE) >= LIVE:
+        is_empty = max(gradients.verdicts, default=LIVE) < LIVE
+        if not is_empty:
             history.cleared = 0
         elif not gradients.trained():
             self._frozen[key] = any(map(view.is_toggled, gradients.parameters))
-        elif (record := view.batch().record()) and record.with_gradient().intersection(gradients.trained()):
-            history.cleared += 1
+        elif record := view.batch().record():
+            self._was_cleared[key] = not record.with_gradient().isdisjoint(gradients.trained())
+            history.cleared += self._was_cleared[key]
+        self._may_be_cleared = is_empty and history.cleared < 2 and self._was_cleared.get(key, False)
 
     def note_record(self, view: View, record: Record) -> None:
         self._recorded_live = record.with_gradient()
@@ -120,7 +128,8 @@ class Signs:
             history.discards |= gradient is None or (earlier is not None and earlier() is not gradient)
             if gradient is not None:
                 self._held_gradient[own.key] = weakref.ref(gradient)
-        is_overdue = view.step() >= _RARE_STEPS and (history.discards or view.position().epoch >= _RARE_EPOCHS)
+        limit = _RARE_STEPS if history.discards or any(each.steps for each in view.optimizers()) else _RARE_BATCHES
+        is_overdue = view.step() >= limit and (history.discards or view.position().epoch >= _RARE_EPOCHS)
         name = f"optimizer {own.key} ({optimizers.name_of(own.optimizer)})"
         evidence = f"the backward pass computes a gradient, and {name} has never stepped"
         fix = "call its `step()` after the backward pass"
@@ -145,7 +154,8 @@ class Signs:
             yield stall("frozen", held, evidence, fix)
         elif history.cleared > 1:
             evidence = f"the backward pass computes gradients, and they are gone when {name} steps"
-            fix = f"call `zero_grad` before {view.terms.backward} or after `step`, not between them"
+            backward = view.terms.backward if view.can.manual_optimization else "the backward pass"
+            fix = f"call `zero_grad` before {backward} or after `step`, not between them"
             yield stall("cleared_gradient", trained, evidence, fix)
         elif rates and not any(rates) and len(rates) == len(own.optimizer.param_groups):
             evidence, fix = _zero_rate(view, own, has_run=history.steady_looks > 0)
