@@ -13,7 +13,7 @@ from models import MODELS, fit, mlp, transformer
 from torch import nn
 
 from lightning_gradguard import GradGuard, diagnose
-from lightning_gradguard.repair.active import applied
+from lightning_gradguard.repair.patcher import applied
 
 
 def scaling(operations: int) -> str:

@@ -13,8 +13,7 @@ from lightning_gradguard.engine.engine import Engine
 from lightning_gradguard.engine.options import Options, signature_of
 from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.findings import Finding
-from lightning_gradguard.pickling.last_model import LastModel
-from lightning_gradguard.pickling.mailbox import Mailbox
+from lightning_gradguard.pickling.processes import LastModel, Mailbox
 from lightning_gradguard.report.console import say
 
 

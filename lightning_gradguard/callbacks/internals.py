@@ -31,8 +31,5 @@ def has_callback_metric(trainer: Any, name: str) -> bool:
 
 def replacements(trainer: Any, optimizers: Sequence[Any], loggers: Sequence[Any]) -> list[tuple[Any, str, Any]]:
     """The owner, name and new value of each attribute to set so that a step meets these optimizers and loggers."""
-    return [
-        (trainer.strategy, "_optimizers", optimizers),
-        (trainer.strategy, "_lightning_optimizers", optimizers),
-        (trainer, "_loggers", loggers),
-    ]
+    held = [(trainer.strategy, name, optimizers) for name in ("_optimizers", "_lightning_optimizers")]
+    return [*held, (trainer, "_loggers", loggers)]

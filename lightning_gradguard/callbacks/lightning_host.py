@@ -58,7 +58,6 @@ class LightningHost(Host):
         mixed_precision='keep the weights in float32, with `precision="bf16-mixed"`',
         untoggle="call `self.untoggle_optimizer` on that one after its step",
         step_schedule='return it as `{"scheduler": scheduler, "interval": "step"}` from `configure_optimizers`',
-        backward="`manual_backward`",
         no_step_seen="no optimizer step went through Lightning. "
         "Step the optimizers that `self.optimizers()` returns, with `use_pl_optimizer=True`",
     )

@@ -18,7 +18,7 @@ from lightning_gradguard.callbacks.guard import GradGuard
 from lightning_gradguard.callbacks.lightning_host import host_of, is_a
 from lightning_gradguard.compat import compiler
 from lightning_gradguard.engine.module_stats import ModuleStats
-from lightning_gradguard.pickling.mailbox import Mailbox
+from lightning_gradguard.pickling.processes import Mailbox
 from lightning_gradguard.report import jsonl
 from lightning_gradguard.report.console import say
 from lightning_gradguard.report.history import History

@@ -3,12 +3,12 @@
 from typing import Any
 
 from lightning_gradguard.checks.base import Check
-from lightning_gradguard.checks.dead.check import DeadGradients
+from lightning_gradguard.checks.dead import DeadGradients
 from lightning_gradguard.checks.divergence import Divergence
-from lightning_gradguard.checks.hidden_cuts.check import HiddenCuts
-from lightning_gradguard.checks.nonfinite_gradients.check import NonFiniteGradients
+from lightning_gradguard.checks.hidden_cuts import HiddenCuts
+from lightning_gradguard.checks.nonfinite_gradients import NonFiniteGradients
 from lightning_gradguard.checks.nonfinite_loss import NonFiniteLoss
-from lightning_gradguard.checks.stalls.check import Stalls
+from lightning_gradguard.checks.stalls import Stalls
 
 #: In the order of the closing summary.
 CHECKS: list[type[Check[Any]]] = [Divergence, NonFiniteGradients, NonFiniteLoss, DeadGradients, HiddenCuts, Stalls]

@@ -19,8 +19,7 @@ from lightning_gradguard.engine.reporter import Reporter
 from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.engine.steps import StepWindow
 from lightning_gradguard.findings import Finding
-from lightning_gradguard.repair.active import Repair
-from lightning_gradguard.repair.patcher import SAFE_BACKWARD
+from lightning_gradguard.repair.patcher import SAFE_BACKWARD, Repair
 from lightning_gradguard.replay.runner import NoReplay, Replay, Run
 from lightning_gradguard.report import text
 from lightning_gradguard.report.console import say
@@ -83,11 +82,7 @@ class BadSteps:
         elif policy == "warn":
             self.weights_are_nonfinite = self.host.scaler is None and bool(self.options.reportable(names))
         elif (skips := self._skip(reading)) >= self.options.max_skips and not (drafts and policy in policies.ENDING):
-            why = (
-                "The cause:"
-                if drafts
-                else f"`{names[0]}` has NaN or inf gradients, whose cause is ignored or disabled."
-            )
+            why = "The cause:" if drafts else f"The NaN or inf in the gradient of `{names[0]}` is ignored or disabled."
             result.append(TooManySkips(f"GradGuard skipped {skips} steps in a row, which is `max_skips`. {why}"))
         return result
 

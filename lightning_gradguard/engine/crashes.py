@@ -48,7 +48,7 @@ class Crashes:
         if not is_saved or (self.host.can.sharded and not self.host.ranks.all_reach(self._event, _SECONDS_APART)):
             self._report_alone(drafts)
             return
-        self._hand_on(drafts)
+        self._publish_later(drafts)
         grads = None if is_ending else self._repaired_gradients(drafts)
         gradients.deliver(self.host, loss, trained, grads or {})
         self.window.current.fails_in_backward = False
@@ -60,7 +60,7 @@ class Crashes:
         if not (any(map(_ends_fit, drafts)) or (drafts and all(draft.repair for draft in drafts))):
             self._report_alone(drafts)
             return False
-        self._hand_on(drafts)
+        self._publish_later(drafts)
         gradients.finish_reduction(self.view.requiring_grad().values())
         return True
 
@@ -87,15 +87,15 @@ class Crashes:
         finally:
             self.replayer.release()
 
-    def _hand_on(self, drafts: list[PlannedDraft]) -> None:
+    def _publish_later(self, drafts: list[PlannedDraft]) -> None:
         self.pipeline.pending += drafts
         self.pipeline.settle([], ALONE)
 
     def _report_alone(self, drafts: list[PlannedDraft], may_end: bool = True) -> None:
         """The run is going to crash. Whichever rank gets here first speaks for those that follow."""
-        speaker = self.host.ranks.first_to(self._event) if drafts else 0
+        first = self.host.ranks.first_to(self._event) if drafts else 0
         drafts = [replace(d.amended(action=None), repair=None, outcome=None) if d.repair else d for d in drafts]
-        self.pipeline.publish([draft.amended(rank=speaker) for draft in drafts], speaker, may_end)
+        self.pipeline.publish([draft.amended(rank=first) for draft in drafts], first, may_end)
 
     def _repaired_gradients(self, drafts: list[PlannedDraft]) -> dict[str, Tensor | None] | None:
         repairs = [draft.repair for draft in drafts if draft.repair and draft.repair.verified]

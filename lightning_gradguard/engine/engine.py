@@ -78,7 +78,7 @@ class Engine:
         #: Whether the user's step is running, so that an error is its own.
         self._is_in_step = False
         #: Whether neither the schedule nor a check has asked about the present step.
-        self._is_ordinary = True
+        self._needs_nothing = True
 
     def diagnose(self, rng: RandomState | None = None) -> list[Finding]:
         """Run the host's step as a recorded replay, and return all that it shows. Nothing is published."""
@@ -122,9 +122,9 @@ class Engine:
             self._repairer.before_step()
         if takes_iterator:
             args = (window.tee(args[0]), *args[1:])
-        self._is_ordinary = self._clock.step < planner.idle_until
-        step = window.begin(args, self._host.position, is_probe=not self._is_ordinary and planner.begin_step())
-        if not self._is_ordinary:
+        self._needs_nothing = self._clock.step < planner.idle_until
+        step = window.begin(args, self._host.position, is_probe=not self._needs_nothing and planner.begin_step())
+        if not self._needs_nothing:
             step.wants_record = Need.RECORD in planner.need
             step.recorder = planner.recorder()
             if planner.need:
@@ -148,23 +148,23 @@ class Engine:
             self._window.note_loss(loss)
         is_first, self._is_first_backward = self._is_first_backward, False
         if (not loss.requires_grad or (is_first and cannot_backward(loss))) and self._host.can.needs_loss_gradient:
-            self._is_ordinary = False
+            self._needs_nothing = False
             self._crashes.rescue_loss(loss)
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         if self._window.steps:
-            self._steps.before(optimizer, self._window.note_optimizer_step(optimizer), self._is_ordinary)
+            self._steps.before(optimizer, self._window.note_optimizer_step(optimizer), self._needs_nothing)
 
     def end_step(self) -> None:
         clock, steps = self._clock, self._steps
         is_step = bool(steps.in_batch) or not (clock.steps_of or self._host.is_accumulating())
-        if not self._is_ordinary or self._host.ranks.size > 1:
+        if not self._needs_nothing or self._host.ranks.size > 1:
             self._look(is_step)
         if is_step:
             clock.tick()
         else:
             clock.batches_since_step += 1
-        if not self._is_ordinary:
+        if not self._needs_nothing:
             self._planner.ask_checks(self._repairer.has_trials)
         steps.in_batch.clear()
         self._window.end_step()
@@ -207,8 +207,8 @@ class Engine:
             with without_full_collections():
                 items = pipeline.collect(lambda check: check.on_look(self._view, planner.scheduled))
         planner.end_step()
-        ranks = ALONE if self._steps.nobody_looks or host.is_accumulating() else host.ranks
-        self._steps.nobody_looks = False
+        ranks = ALONE if self._steps.skips_end_of_batch_vote or host.is_accumulating() else host.ranks
+        self._steps.skips_end_of_batch_vote = False
         try:
             pipeline.settle(items, ranks)
         finally:

@@ -37,8 +37,9 @@ def key_of(finding: Finding, holder: str | None) -> tuple[object, ...]:
 def merged(drafts: Iterable[PlannedDraft]) -> list[PlannedDraft]:
     """One draft for each cause, from the first rank that has one. The warnings come first."""
     drafts = list(drafts)
-    from_outside = {draft.finding.symptom for draft in drafts if draft.is_from_outside}
-    drafts = [draft for draft in drafts if from_outside.isdisjoint(draft.explains)]
+    # Nothing in the run can have led to a NaN in the data.
+    in_data = {d.finding.symptom for d in drafts if d.finding.cause and d.finding.cause.kind == "nonfinite_input"}
+    drafts = [draft for draft in drafts if in_data.isdisjoint(draft.explains)]
     explaining = [draft for draft in drafts if draft.explains and not draft.is_meant]
     causes = [draft for draft in drafts if draft.is_warning and draft.finding.cause is not None]
 

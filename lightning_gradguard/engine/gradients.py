@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_gradguard import compat
 from lightning_gradguard.checks.base.view import Gradients
 from lightning_gradguard.compat import distributed
-from lightning_gradguard.engine.host import ALONE, Host, Ranks, key_of
+from lightning_gradguard.engine.host import ALONE, Host, Ranks, optimizer_key
 from lightning_gradguard.engine.parameters import ParameterIndex
 from lightning_gradguard.report.console import say
 from lightning_gradguard.verdicts import LIVE, Reading
@@ -48,7 +48,7 @@ class GradientReader:
             own = Reading([UNREADABLE] * len(parameters), [0.0] * len(parameters), False)
         if own is None:
             return None
-        key = key_of(self._host, optimizer)
+        key = optimizer_key(self._host, optimizer)
         return Gradients(optimizer, key, names, parameters, own.verdicts, own.norms, own.loss, own.all_live)
 
     def voted(self, gradients: Gradients, flags: list[bool]) -> tuple[Gradients, list[bool]]:

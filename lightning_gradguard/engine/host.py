@@ -58,7 +58,7 @@ class Rerun(NamedTuple):
     for_use: bool = False
 
 
-def key_of(host: "Host", optimizer: Optimizer) -> str:
+def optimizer_key(host: "Host", optimizer: Optimizer) -> str:
     """A name for one of the host's optimizers that holds across a resume."""
     return str(next((index for index, each in enumerate(host.optimizers) if each is optimizer), -1))
 
@@ -109,6 +109,9 @@ class Host(Protocol):
         groups = optimizer.param_groups
         held: list[Any] = groups[0]["params"] if len(groups) == 1 else [p for group in groups for p in group["params"]]
         return held
+
+    def gradients_of(self, optimizer: Optimizer) -> list[Tensor | None]:
+        return [*map(_GRAD, self.parameters_of(optimizer))]
 
     def read_gradients(self, parameters: Sequence[Tensor], losses: Sequence[Tensor]) -> Reading | None:
         """This rank's verdicts, or None if the gradients are not complete yet."""

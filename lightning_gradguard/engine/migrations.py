@@ -36,11 +36,10 @@ def _from_version_2(old: Mapping[str, Any]) -> dict[str, Any]:
     overflows |= renamed(has_had_finite_step="has_had_finite_step")
     # Each optimizer with a growth has stepped, and has had its early looks for lost updates if the run is long enough.
     stepped = dict.fromkeys(old["growths"], step) | {key: n + 1 for key, n in progress.get("steps_of", {}).items()}
+    counts = {"redone_steps": 0, "skips_in_a_row": {}, "has_saved_bad_step": False}
     return {
         **{key: old[key] for key in ("findings", "repairs", "edits", "copies", "trained_elsewhere", "skipped_steps")},
-        "redone_steps": progress.get("redone_steps", 0),
-        "skips_in_a_row": progress.get("skips_in_a_row", {}),
-        "has_saved_bad_step": progress.get("has_saved_bad_step", False),
+        **{key: progress.get(key, start) for key, start in counts.items()},
         "version": 3,
         "clock": {"step": step, "steps_of": stepped, "next_record": schedule.next_record(step - 1)},
         "habits": renamed(edits_batch="edits_batch", draws_on_host="draws_on_host"),

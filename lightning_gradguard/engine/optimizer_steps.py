@@ -4,7 +4,6 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,7 +15,7 @@ from lightning_gradguard.checks.base.view import Gradients
 from lightning_gradguard.engine import gradients
 from lightning_gradguard.engine.crashes import Crashes
 from lightning_gradguard.engine.gradients import UNREADABLE, GradientReader
-from lightning_gradguard.engine.host import ALONE, Host, Ranks, key_of
+from lightning_gradguard.engine.host import ALONE, Host, Ranks, optimizer_key
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.parameters import ParameterIndex
 from lightning_gradguard.engine.pipeline import Item, Pipeline
@@ -27,7 +26,6 @@ from lightning_gradguard.verdicts import LIVE, MISSING, NONFINITE, ZERO, are_pla
 
 # DDP has just averaged the gradients, so ranks that step the same optimizer arrive within this many seconds.
 _SECONDS_APART = 5.0
-_GRAD = attrgetter("grad")
 
 
 class _Healthy(NamedTuple):
@@ -66,7 +64,7 @@ class OptimizerSteps:
     #: The optimizers that have stepped in the present batch.
     in_batch: list[Optimizer] = field(default_factory=list)
     #: Whether the ranks have agreed that none needs to look at the present batch when it ends.
-    nobody_looks: bool = False
+    skips_end_of_batch_vote: bool = False
     #: For each optimizer, the parameters that had no gradient at its last check.
     without_gradient: dict[str, list[str]] = field(default_factory=dict)
     _healthy: dict[int, _Healthy] = field(default_factory=dict)
@@ -75,41 +73,38 @@ class OptimizerSteps:
     #: A NaN that is let through need not reach the weights, since the user's own hook may clear it.
     _saw_nonfinite_weights: bool = False
 
-    def before(self, optimizer: Optimizer, losses: list[Tensor], is_ordinary: bool) -> None:
-        """`is_ordinary` says that nothing is needed of this step."""
-        last = self._healthy.get(id(optimizer)) if is_ordinary else None
-        if last and last.skips_reading and is_healthy(self._gradients_of(optimizer), losses, last.highest_loss):
+    def before(self, optimizer: Optimizer, losses: list[Tensor], needs_nothing: bool) -> None:
+        """`needs_nothing` says that neither the schedule nor a check has asked about this step."""
+        last = self._healthy.get(id(optimizer)) if needs_nothing else None
+        if last and last.skips_reading and is_healthy(self.host.gradients_of(optimizer), losses, last.highest_loss):
             self.state.clock.steps_of[last.key] += 1
             self.state.checked_steps += 1
         else:
             self._read(optimizer, losses)
         self.in_batch.append(optimizer)
 
-    def _gradients_of(self, optimizer: Optimizer) -> list[Tensor | None]:
-        return [*map(_GRAD, self.host.parameters_of(optimizer))]
-
     def _read(self, optimizer: Optimizer, losses: list[Tensor]) -> None:
         host, clock, plan, every = self.host, self.state.clock, self.planner, self.options.every_n_steps
-        key, healthy = key_of(host, optimizer), self._healthy.pop(id(optimizer), None)
+        key, healthy = optimizer_key(host, optimizer), self._healthy.pop(id(optimizer), None)
         is_repeat = isinstance(optimizer, LBFGS) and optimizer in self.in_batch
         clock.steps_of[key] = clock.steps_of.get(key, 0) + (not is_repeat)
         if gradients.reduction_is_stuck(host) and not self.crashes.rescue_reduction():
             # The other ranks are still in DDP's own collective, so this one must not begin another.
-            self.nobody_looks = True
+            self.skips_end_of_batch_vote = True
             return
         steps = 0 if is_repeat else min(clock.steps_of[key] - clock.checked_at.get(key, 0), every)
         is_due = (clock.steps_of[key] - 1) % every == 0
         ranks = self.reader.ranks_stepping(optimizer)
         # Under `every_n_steps`, the schedule's looks make do with the last reading.
         needs_look = bool(self.pipeline.pending or (plan.need if every == 1 else plan.need & plan.wanted))
-        self.nobody_looks = not (host.can.manual_optimization or plan.scheduled)
+        self.skips_end_of_batch_vote = not (host.can.manual_optimization or plan.scheduled)
         if not (is_due or self.options.guards_weights or self.listeners or ranks.highest([needs_look])[0]):
             return
         if (reading := self.reader.read(optimizer, losses)) is None:
             return
         reading, flags = self.reader.voted(reading._replace(steps=steps), [*self._own_vote(reading, needs_look)])
         vote = _Vote(*flags)
-        self.nobody_looks &= not vote.needs_look
+        self.skips_end_of_batch_vote &= not vote.needs_look
         if UNREADABLE not in reading.verdicts:
             for listener in self.listeners:
                 listener(reading)
@@ -193,5 +188,5 @@ class OptimizerSteps:
         host = self.host
         # The other ranks wait for a vote, and a library with flat parameters keeps the gradients elsewhere.
         is_alone = host.ranks.size == 1 and host.ddp is None and not host.can.flat_parameters and not self.listeners
-        is_plain = self.options.every_n_steps == 1 and are_plain([*self._gradients_of(reading.optimizer), *losses])
+        is_plain = self.options.every_n_steps == 1 and are_plain([*host.gradients_of(reading.optimizer), *losses])
         return _Healthy(reading.key, highest_loss, is_alone and is_plain)

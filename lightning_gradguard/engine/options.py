@@ -91,10 +91,7 @@ class Options:
 
     def to_plain(self) -> dict[str, Any]:
         """Arguments that give these options again."""
-        return {
-            name: value.to_plain() if isinstance(value, policies.DeadPolicies) else value
-            for name, value in vars(self).items()
-        }
+        return vars(self) | {"on_dead": self.on_dead.to_plain(), "on_partial": self.on_partial.to_plain()}
 
 
 def signature_of(

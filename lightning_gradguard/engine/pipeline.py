@@ -11,21 +11,27 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, TypeVar
 
-from lightning_gradguard import policies
+from torch import nn
+
+from lightning_gradguard import compat, policies
 from lightning_gradguard.checks.base import Check, results
 from lightning_gradguard.checks.base.results import Draft, NonFiniteStep, Recovered, Results, Traced, TrainedElsewhere
 from lightning_gradguard.checks.base.view import Gradients
 from lightning_gradguard.engine.bad_steps import BadSteps, TooManySkips
-from lightning_gradguard.engine.finding_log import merged
+from lightning_gradguard.engine.finding_log import FindingLog, merged
 from lightning_gradguard.engine.host import ALONE, Host, Ranks
 from lightning_gradguard.engine.options import Options
-from lightning_gradguard.engine.proving import planned, proofs_of
 from lightning_gradguard.engine.repairs import Repairer
 from lightning_gradguard.engine.replays import Replayer
 from lightning_gradguard.engine.reporter import Reporter
 from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.engine.steps import Step
+from lightning_gradguard.explain.fault import Fault
 from lightning_gradguard.findings import Finding, GradientError
+from lightning_gradguard.repair.edits import plan_edits
+from lightning_gradguard.repair.plan import Plan, plan_repair
+from lightning_gradguard.replay.proofs import Proof
+from lightning_gradguard.replay.runner import NoReplay, Replay
 from lightning_gradguard.replay.signals import deferred_signals
 from lightning_gradguard.report.text import PlannedDraft
 
@@ -77,11 +83,11 @@ class Pipeline:
     def settle(self, items: list[Item], ranks: Ranks, reading: Gradients | None = None) -> None:
         """Decide about the items, and publish what has been decided if these are all the ranks. Each must call it."""
         has_traces = any(draft.traced for draft in _of_type(PlannedDraft, items))
-        has_news, needs_replay = ranks.highest([bool(items or self.pending), has_traces])
+        has_pending_findings, needs_replay = ranks.highest([bool(items or self.pending), has_traces])
         is_everyone = ranks.size == self.host.ranks.size
         if needs_replay and is_everyone:
             self.replayer.gather()
-        if not (has_news and (items or is_everyone)):
+        if not (has_pending_findings and (items or is_everyone)):
             return
         with deferred_signals():
             earlier, fresh = zip(*ranks.gather((self.pending, self.proved(items))), strict=True)
@@ -103,11 +109,11 @@ class Pipeline:
             step = next(iter(drafts)).batch
             assert isinstance(step, Step)
             replay = self.replayer.for_proof(step)
-            proofs, standing = proofs_of(drafts, replay, self.state.log), []
+            proofs, standing = _proofs_of(drafts, replay, self.state.log), []
             for traced, draft in drafts.items():
                 if proof := proofs.get(traced.fault):
                     draft = draft.amended(certainty=proof.certainty, proof=proof.text or None)
-                    standing.append(planned(draft, traced, self.host.model))
+                    standing.append(_planned(draft, traced, self.host.model))
                 elif traced.if_refuted is not None:
                     result += self.accepted(self._check_named(draft.check), [traced.if_refuted])
             result += self.repairer.tried(standing, replay)
@@ -136,8 +142,8 @@ class Pipeline:
             result += self.bad_steps.handle(bad_steps, of_bad_step, reading, ranks)
         return result
 
-    def publish(self, items: list[Item], speaker: int = 0, may_end: bool = True) -> None:
-        """File the findings, have the rank `speaker` say those that are news, and carry out their actions."""
+    def publish(self, items: list[Item], logging_rank: int = 0, may_end: bool = True) -> None:
+        """File the findings, have `logging_rank` say those that are news, and carry out their actions."""
         for recovered in dict.fromkeys(_of_type(Recovered, items)):
             self.state.log.close(recovered.symptom, recovered.parameters)
             if recovered.message:
@@ -152,11 +158,11 @@ class Pipeline:
         findings = []
         for draft in merged(_of_type(PlannedDraft, items)):
             if not draft.is_warning:
-                self._file_note(draft, speaker)
+                self._file_note(draft, logging_rank)
                 continue
             if not draft.is_meant:
                 is_too_late = not may_end and draft.finding.action in policies.ENDING
-                findings.append(self._file(draft.amended(action=None) if is_too_late else draft, speaker))
+                findings.append(self._file(draft.amended(action=None) if is_too_late else draft, logging_rank))
             if draft.repair:
                 self.repairer.adopt(draft.repair)
             self._check_named(draft.check).after_action(draft, draft.repair is not None)
@@ -190,14 +196,14 @@ class Pipeline:
         draft = PlannedDraft(**vars(result), check=check.name, option=option).amended(parameters=names)
         return [draft.amended(epoch=now.epoch, step=step, batch_idx=batch_idx, rank=self.host.ranks.rank)]
 
-    def _file(self, draft: PlannedDraft, speaker: int) -> Finding:
+    def _file(self, draft: PlannedDraft, logging_rank: int) -> Finding:
         finding = self.reporter.worded(draft)
-        if self.state.log.add(finding, draft.holder) and self.host.ranks.rank == speaker:
+        if self.state.log.add(finding, draft.holder) and self.host.ranks.rank == logging_rank:
             self.reporter.announce(finding)
         self.on_change()
         return finding
 
-    def _file_note(self, draft: PlannedDraft, speaker: int) -> None:
+    def _file_note(self, draft: PlannedDraft, logging_rank: int) -> None:
         """A parameter gets a note only if no finding has said yet why it does not train."""
         earlier = [each for each in self.state.log.findings if each.symptom in ("zero", "missing", "stalled")]
         known = self.state.trained_elsewhere.union(*(each.parameters for each in earlier))
@@ -205,10 +211,39 @@ class Pipeline:
         is_said = any(each.proof == draft.finding.proof for each in self.state.log.findings)
         is_new = names if draft.parameters else not is_said
         if is_new and not draft.is_meant:
-            self._file(draft.amended(parameters=names), speaker)
+            self._file(draft.amended(parameters=names), logging_rank)
 
     def _check_named(self, name: str) -> Check[Any]:
         return next(check for check in self.checks if check.name == name)
+
+
+def _proofs_of(drafts: dict[Traced, PlannedDraft], replay: Replay | NoReplay, log: FindingLog) -> dict[Fault, Proof]:
+    """The faults are those of one record, and are tested together. One that is refuted is left out."""
+    faults, experiment = [traced.fault for traced in drafts], next(iter(drafts)).experiment
+    if experiment is None or all(draft.is_meant for draft in drafts.values()):
+        return {each.fault: Proof(draft.finding.certainty, draft.finding.proof or "") for each, draft in drafts.items()}
+    # A cause that comes again in the same fit, as a bad batch does, is not proved again.
+    known = {}
+    for traced, draft in drafts.items():
+        warning = log.warning_for(traced.fault.key, draft.finding.symptom, only_open=True)
+        if warning and warning.certainty == "confirmed" and warning.parameters == draft.parameters and warning.proof:
+            known[traced.fault] = Proof(warning.certainty, warning.proof)
+    try:
+        return known if len(known) == len(faults) else experiment(faults, replay)
+    except Exception as error:
+        return dict.fromkeys(faults, Proof("suspected", results.tracing_failed(error)))
+
+
+def _planned(draft: PlannedDraft, traced: Traced, model: nn.Module) -> PlannedDraft:
+    """The draft with what a repair would change, in the model and in the source, and without its record."""
+    fault, record = traced.fault, traced.record
+    draft = replace(draft, traced=None, stops_backward=fault.stops_backward)
+    try:
+        plan, calls = plan_repair(fault, record, compat.modules_by_name(model))
+        draft = replace(draft, plan=plan, edits=tuple(plan_edits(fault, calls, record)))
+    except Exception as error:  # The finding stands without a repair.
+        return replace(draft, plan=Plan(refusal=f"planning the repair failed with {error!r}"))
+    return draft.amended(fix=f'give `{plan.layers[0]}` mode="straight_through"') if plan.layers else draft
 
 
 def _of_type(kind: type[_T], items: Iterable[object]) -> list[_T]:

@@ -14,8 +14,15 @@ from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.nn import Discretizer
 from lightning_gradguard.record.places import module_of_site
-from lightning_gradguard.repair.active import Repair, applied, set_modes
-from lightning_gradguard.repair.patcher import SAFE_BACKWARD, SOFT, STRAIGHT_THROUGH, Patcher
+from lightning_gradguard.repair.patcher import (
+    SAFE_BACKWARD,
+    SOFT,
+    STRAIGHT_THROUGH,
+    Patcher,
+    Repair,
+    applied,
+    set_modes,
+)
 from lightning_gradguard.replay.runner import NoReplay, Outcome, Replay
 from lightning_gradguard.report.text import PlannedDraft
 from lightning_gradguard.verdicts import LIVE

@@ -13,8 +13,7 @@ from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.parameters import ParameterIndex
 from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.record.intercept import Interceptor
-from lightning_gradguard.repair.active import Repair, applied
-from lightning_gradguard.repair.patcher import Patcher
+from lightning_gradguard.repair.patcher import Patcher, Repair, applied
 from lightning_gradguard.replay.runner import NoReplay, Replay
 from lightning_gradguard.replay.unsharded import cast, compute_dtypes
 

@@ -15,6 +15,8 @@ from lightning_gradguard.explain.dead import Circumstances
 from lightning_gradguard.replay.runner import NoReplay
 from lightning_gradguard.replay.signals import deferred_signals
 
+_COMPILED = "the step runs compiled code; `diagnose` checks it uncompiled"
+
 
 def view_of(
     host: Host, options: Options, state: GuardState, index: ParameterIndex, window: StepWindow, replayer: Replayer
@@ -39,10 +41,6 @@ def view_of(
         follows = {name: not without_gradient.issuperset(twins) for name, twins in (state.copies or {}).items()}
         return Circumstances(untrained, dict.fromkeys(untrained, "in no optimizer"), follows, was_live)
 
-    def why_unrecorded() -> str | None:
-        compiled = "the step runs compiled code; `diagnose` checks it uncompiled" if replayer.is_compiled else None
-        return replayer.untraceable or compiled
-
     def replayed(batch: Batch, scale: float | None = None, heals: bool = False, **how: bool) -> Replayed | NoReplay:
         assert isinstance(batch, Step)
         if isinstance(replay := replayer.for_record(batch, scale), NoReplay):
@@ -61,7 +59,6 @@ def view_of(
         patience=options.patience,
         can=host.can,
         has_scaler=host.scaler is not None,
-        may_record=replayer.untraceable is None,
         may_replay=replayer.refusal is None,
         sees_every_nonfinite_step=options.every_n_steps == 1 or options.on_nonfinite != "warn",
         step=lambda: state.clock.step,
@@ -79,6 +76,6 @@ def view_of(
         loss_scale=lambda: gradients.loss_scale(host),
         warnings=lambda: [finding for finding in state.log.findings if finding.severity == "warning"],
         is_reported=lambda cause, symptom: state.log.warning_for(cause, symptom, only_open=True) is not None,
-        why_unrecorded=why_unrecorded,
+        why_unrecorded=lambda: replayer.untraceable or (_COMPILED if replayer.is_compiled else None),
         replayed=replayed,
     )

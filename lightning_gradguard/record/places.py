@@ -85,11 +85,8 @@ class Place:
     @cached_property
     def is_marked(self) -> bool:
         """Whether a statement of the user's on this stack has the comment that marks a cut as meant."""
-        return any(
-            _MARK.search(source.statement_text(spot))
-            for spot in self.spots
-            if is_user_file(spot.code.co_filename) or spot is self.user_spot
-        )
+        own = [spot for spot in self.spots if is_user_file(spot.code.co_filename) or spot is self.user_spot]
+        return any(has_mark(source.statement_text(spot)) for spot in own)
 
     @cached_property
     def user_spot(self) -> Spot | None:

@@ -85,18 +85,13 @@ def _would_treat_others(edits: Iterable[Edit], calls: list[Call], record: Record
     def is_inside(spot: Spot) -> bool:
         return is_user_file(spot.code.co_filename) and (spot.code.co_filename, source.line_number(spot)) in spans
 
-    return any(
-        opens_a_cut(call.op)
-        and (call.place.spots[-1:], call.op.name) not in planned
-        and call.grad_enabled
-        and any(edge.value.tracked for edge in call.inputs)
-        and any(
-            value in reaching and (value.sort != "float" or call.op.stepwise) and not _is_only_detached(value, record)
-            for value in call.outputs
-        )
-        and any(map(is_inside, call.place.spots))
-        for call in record.calls
-    )
+    def is_cut(call: Call) -> bool:
+        steps = [value for value in call.outputs if value in reaching and (value.sort != "float" or call.op.stepwise)]
+        has_history = call.grad_enabled and any(edge.value.tracked for edge in call.inputs)
+        return has_history and not all(_is_only_detached(value, record) for value in steps)
+
+    others = [c for c in record.calls if opens_a_cut(c.op) and (c.place.spots[-1:], c.op.name) not in planned]
+    return any(is_cut(call) and any(map(is_inside, call.place.spots)) for call in others)
 
 
 def _is_only_detached(value: Value, record: Record) -> bool:

@@ -1,14 +1,16 @@
-"""Applies the repairs of a run at their call sites, and leaves every other call alone."""
+"""The repairs that are in force. It applies them to their layers and call sites, and leaves every other call alone."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_gradguard.findings import Finding
 from lightning_gradguard.nested import tensors_in
+from lightning_gradguard.nn import Discretizer
 from lightning_gradguard.record.intercept import Interceptor
 from lightning_gradguard.record.ops import Op
 from lightning_gradguard.record.places import op_of_site
@@ -57,6 +59,51 @@ class Patcher(Interceptor):
             is_soft = treatment == SOFT and self.locator.modules[place.module].training
             call = Operands(op, func, args, kwargs, swapped, in_place, self._carries, is_soft)
             return with_surrogate(call, lambda op, error: self.failures.update({site: str(error)}))
+
+
+@dataclass
+class Repair:
+    """One change to the model, in plain data that a checkpoint can hold."""
+
+    #: `"straight_through"`, `"warmup"` or `"safe_backward"`.
+    action: str
+    parameters: list[str]
+    layers: list[str]
+    sites: list[str]
+    #: `file.py:line`, for messages.
+    where: str
+    #: The end of a warmup that is still running.
+    until_epoch: int | None = None
+    until_step: int | None = None
+    #: Whether a replay or a real step has shown that it works.
+    verified: bool = False
+    #: The real steps in which it has failed to show that.
+    failed_checks: int = 0
+    #: Whether `on_partial` asked for it, rather than `on_dead`.
+    is_partial: bool = False
+
+    def treats(self, finding: Finding) -> bool:
+        return finding.action == self.action and not set(self.parameters).isdisjoint(finding.parameters)
+
+    @property
+    def treatment(self) -> str:
+        if self.action == SAFE_BACKWARD:
+            return SAFE_BACKWARD
+        return STRAIGHT_THROUGH if self.until_epoch is None and self.until_step is None else SOFT
+
+
+def applied(repairs: list[Repair], patcher: Patcher) -> Patcher:
+    """Set the patcher's sites and its model's layers."""
+    patcher.treat((site, repair.treatment) for repair in repairs for site in repair.sites)
+    for repair in repairs:
+        set_modes(patcher.locator.modules, repair.layers, repair.treatment)
+    return patcher
+
+
+def set_modes(modules: Mapping[str, nn.Module], names: list[str], mode: str) -> None:
+    for layer in map(modules.get, names):
+        if isinstance(layer, Discretizer) and layer.mode != mode:
+            layer.mode = mode
 
 
 def with_surrogate(call: Operands, on_failure: Callable[[Op, Exception], None]) -> Any:

@@ -30,12 +30,8 @@ class RandomState:
     def to_plain(self) -> dict[str, Any]:
         """Tensors, numbers and containers, which `weights_only=True` loads."""
         host = self._host and [self._host[0], json.dumps(self._host[1], default=np.ndarray.tolist)]
-        return {
-            "cpu": self._cpu.get_state(),
-            "device": self._on_device,
-            "device_type": self._device and self._device.type,
-            "host": host,
-        }
+        kind = self._device and self._device.type
+        return {"cpu": self._cpu.get_state(), "device": self._on_device, "device_type": kind, "host": host}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any], device: torch.device) -> "RandomState":

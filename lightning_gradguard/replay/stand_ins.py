@@ -192,19 +192,13 @@ class StandIns(Interceptor):
 
 
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType)
-_PLAIN = {Tensor, nn.Parameter}
 #: The most elements of a tensor that is saved in case something other than a kernel of torch writes it.
 SMALL_TENSOR = 2**16
 #: Calls that get or set an attribute of a tensor, with that attribute; None where they hand out its memory.
 _ATTRIBUTES = {
-    "grad": "grad",
-    "set_grad": "grad",
-    "set_data": "data",
-    "requires_grad": "requires_grad",
-    "set_requires_grad": "requires_grad",
-    "numpy": None,
-    "array": None,
-    "data_ptr": None,
+    **{f"set_{name}": name for name in ("grad", "data", "requires_grad")},
+    **{name: name for name in ("grad", "requires_grad")},
+    **dict.fromkeys(("numpy", "array", "data_ptr")),
 }
 
 
@@ -247,4 +241,4 @@ class InertOptimizer(Optimizer):
 
 def _is_native(tensor: Tensor) -> bool:
     """A backend that is written in Python cannot run while a dispatch mode is only turned off."""
-    return type(tensor) in _PLAIN and (tensor.is_cpu or tensor.is_cuda)
+    return compat.is_dense(tensor) and (tensor.is_cpu or tensor.is_cuda)

@@ -19,12 +19,8 @@ _OWN_KEY: Any = -1
 
 def compute_dtypes(model: nn.Module) -> dict[int, torch.dtype | None]:
     """The dtype in which FSDP2 hands each parameter to its module, by `id`. The innermost policy decides."""
-    return {
-        id(parameter): policy.param_dtype
-        for module in model.modules()
-        if (policy := distributed.sharded_precision(module)) is not None
-        for parameter in module.parameters()
-    }
+    policies = [(module, distributed.sharded_precision(module)) for module in model.modules()]
+    return {id(each): policy.param_dtype for module, policy in policies if policy for each in module.parameters()}
 
 
 def drop_sharding_hooks(model: nn.Module, undo: UndoLog) -> None:

@@ -14,6 +14,7 @@ from lightning_gradguard.record import source
 from lightning_gradguard.repair.edits import Edit
 
 FILE_NAME = "gradguard.patch"
+_PACKAGE = "lightning_gradguard"
 _CONTEXT = 3
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
@@ -63,12 +64,8 @@ def combined(edits: Sequence[Edit]) -> bytes:
 
 def changed_lines(patch: str) -> list[str]:
     """The removed and the added lines, without their common indentation."""
-    lines = [
-        line.rstrip("\r")
-        for hunk in re.split(r"^--- a/.*\n\+\+\+ b/.*\n", patch, flags=re.MULTILINE)
-        for line in hunk.split("\n")
-        if line[:1] in ("+", "-")
-    ]
+    hunks = re.sub(r"^--- a/.*\n\+\+\+ b/.*\n", "", patch, flags=re.MULTILINE)
+    lines = [line.rstrip("\r") for line in hunks.split("\n") if line[:1] in ("+", "-")]
     indent = min((len(line[1:]) - len(line[1:].lstrip()) for line in lines if line[1:2].isspace()), default=0)
     return [f"{line[0]} {line[1 + indent :] if line[1:2].isspace() else line[1:]}".rstrip() for line in lines]
 
@@ -104,26 +101,14 @@ def _in_turn(file: _File, earlier: list[Edit], own: list[Edit]) -> list[str] | N
 def _applied(file: _File, edits: list[Edit], imports_on_top: bool, local: Sequence[Edit] = ()) -> list[str] | None:
     lines, local = list(file.lines), local if imports_on_top else edits
     ending = "\r\n" if lines[0].endswith("\r\n") else "\n"
-    imported = {
-        alias.name
-        for node in file.tree.body
-        if isinstance(node, ast.ImportFrom) and node.module == "lightning_gradguard"
-        for alias in node.names
-        if alias.asname is None
-    }
-    taken = {
-        getattr(node, "id", None) or getattr(node, "name", None) or getattr(node, "arg", None)
-        for node in ast.walk(file.tree)
-    } - imported
-    if any(edit.block in taken for edit in edits if edit.block):
+    ours = [node for node in file.tree.body if isinstance(node, ast.ImportFrom) and node.module == _PACKAGE]
+    imported = {alias.name for node in ours for alias in node.names if alias.asname is None}
+    taken = {getattr(node, field, None) for node in ast.walk(file.tree) for field in ("id", "name", "arg")}
+    if any(edit.block in taken - imported for edit in edits if edit.block):
         return None
     # Indenting these lines would change a string.
-    in_text = {
-        line
-        for node in ast.walk(file.tree)
-        if isinstance(node, (ast.Constant, ast.JoinedStr))
-        for line in range(node.lineno + 1, (node.end_lineno or 0) + 1)
-    }
+    strings = [node for node in ast.walk(file.tree) if isinstance(node, (ast.Constant, ast.JoinedStr))]
+    in_text = {line for node in strings for line in range(node.lineno + 1, (node.end_lineno or 0) + 1)}
     for edit in sorted(_joined(file, edits, local), key=lambda edit: -edit.first):
         if edit.keyword:
             lines[edit.first - 1 : edit.last] = _with_keyword(file, edit)
@@ -163,12 +148,8 @@ def _indent_of(file: _File, edit: Edit) -> int:
 
 
 def _indent_width(file: _File) -> int:
-    steps = (
-        node.body[0].col_offset - node.col_offset
-        for node in ast.walk(file.tree)
-        if isinstance(node, source.FUNCTIONS) and node.body[0].lineno > node.lineno
-    )
-    return next(steps, 4)
+    functions = (node for node in ast.walk(file.tree) if isinstance(node, source.FUNCTIONS))
+    return next((f.body[0].col_offset - f.col_offset for f in functions if f.body[0].lineno > f.lineno), 4)
 
 
 def _import_line(tree: ast.Module, before: int) -> int:
@@ -211,7 +192,7 @@ def _is_only_wrapped(file: _File, lines: list[str], edits: list[Edit]) -> bool:
             return node.body if ast.unparse(node.items[0]) in blocks else node
 
         def visit_ImportFrom(self, node: ast.ImportFrom) -> object:
-            return None if node.module == "lightning_gradguard" else node
+            return None if node.module == _PACKAGE else node
 
         def visit_keyword(self, node: ast.keyword) -> object:
             return None if node.arg in keywords else self.generic_visit(node)

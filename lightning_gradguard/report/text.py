@@ -13,8 +13,8 @@ from pathlib import Path
 from lightning_gradguard.checks.base.results import Draft
 from lightning_gradguard.findings import Cause, Finding
 from lightning_gradguard.record.places import is_installed
-from lightning_gradguard.repair.active import Repair
 from lightning_gradguard.repair.edits import Edit
+from lightning_gradguard.repair.patcher import Repair
 from lightning_gradguard.repair.plan import Plan
 from lightning_gradguard.report.patches import changed_lines
 
@@ -28,7 +28,7 @@ _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u20
 
 @dataclass(frozen=True)
 class PlannedDraft(Draft):
-    """A draft once it is proved and its repair planned: all that the policy and the message need, as plain data."""
+    """A draft in the pipeline, which fills in the fields that the policy and the message need."""
 
     #: The name of the check that made it, and the option that holds its policy.
     check: str = ""

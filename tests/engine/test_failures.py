@@ -10,12 +10,12 @@ from training import (
 )
 
 from lightning_gradguard import GradGuard
-from lightning_gradguard.checks.dead import drafts
+from lightning_gradguard.checks import dead
 from lightning_gradguard.record import recorder as record
 
 
 def test_a_failing_tracer_becomes_an_unexplained_finding(monkeypatch, said):
-    monkeypatch.setattr(drafts, "explain_dead", lambda *args: 1 / 0)
+    monkeypatch.setattr(dead, "explain_dead", lambda *args: 1 / 0)
     watched, bare, guard = Net(rounded), Net(rounded), GradGuard()
     fit(watched, guard, steps=20)
     fit(bare, steps=20)

@@ -55,8 +55,6 @@ class Draft:
     is_meant: bool = False
     #: The symptoms of the same step that merely follow from it. Their drafts give way to this one.
     explains: tuple[Symptom, ...] = ()
-    #: Whether nothing in the run can have led to it, as to a NaN in the data. It then never gives way.
-    is_from_outside: bool = False
 
     @classmethod
     def warning(cls, symptom: Symptom, names: Iterable[str], proof: str | None = None, **fields: Any) -> "Draft":

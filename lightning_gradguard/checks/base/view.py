@@ -32,7 +32,6 @@ class Terms:
     mixed_precision: str = "keep the weights in float32 and use `torch.autocast`"
     untoggle: str = "let them require grad again"
     step_schedule: str = "step the scheduler after each optimizer step"
-    backward: str = "`backward`"
     no_step_seen: str = "no optimizer step was seen"
 
 
@@ -146,7 +145,6 @@ class View:
     can: Capabilities
     #: Whether a `GradScaler` scales the loss.
     has_scaler: bool
-    may_record: bool
     may_replay: bool
     #: Whether no step with NaN or inf in its gradients goes unseen.
     sees_every_nonfinite_step: bool

@@ -1,1 +1,249 @@
-"""Parameters without a gradient."""
+"""A streak without a gradient makes a parameter a suspect, and the next real step is recorded for it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from lightning_gradguard.checks.base import Check, Crash
+from lightning_gradguard.checks.base.results import Draft, Notice, Recovered, Results, Traced, Unchecked, tracing_failed
+from lightning_gradguard.checks.base.schedule import Need
+from lightning_gradguard.checks.base.view import Batch, Gradients, Replayed, View
+from lightning_gradguard.checks.dead.streaks import Streaks
+from lightning_gradguard.explain import advice, paths
+from lightning_gradguard.explain.dead import Circumstances, Idle, explain_dead, unused
+from lightning_gradguard.findings import Finding, Symptom
+from lightning_gradguard.record.graph import Record, Value, ancestors
+from lightning_gradguard.replay.proofs import prove_dead
+from lightning_gradguard.replay.runner import NoReplay
+from lightning_gradguard.verdicts import LIVE, MISSING, SYMPTOMS, ZERO, read
+from lightning_gradguard.weights import fingerprints
+
+# Steps are recorded until the suspects' optimizer takes its turn, but not for ever.
+_LONGEST_WAIT = 32
+_UNSEEN = ("waiting", "suspect")
+_IS_BACK = "the gradient of {} is back; if a schedule had cut it, use `ignore`"
+_DDP_RAISES = 'DDP will raise on the next batch for lack of this gradient; "ddp_find_unused_parameters_true" would not'
+_BACKWARD_RAISES = "the backward pass raises for lack of this gradient"
+_WORDS = {"zero": "all-zero gradients", "missing": "no gradient"}
+
+
+class DeadGradients(Check[Streaks]):
+    """Counts the streaks, and investigates those that are due. Before a crash it does so at once."""
+
+    name = "dead"
+    subject = "dead gradients"
+    symptoms = {"zero": "on_dead", "missing": "on_dead"}
+    kinds = (*paths.KINDS, "unused")
+    state_type = Streaks
+
+    def __init__(self, state: Streaks) -> None:
+        super().__init__(state)
+        #: The parameters that an earlier fit reported, and that this one has yet to look at.
+        self._reported_earlier: set[str] = set()
+        #: The parameters whose gradient was said to be back.
+        self._recovered: set[str] = set()
+
+    def start(self, view: View) -> Results:
+        streaks = self.state
+        if not view.step():
+            streaks.restart(list(streaks.by_name))
+        self._reported_earlier = set(streaks.at("reported"))
+        # A streak that goes on from a checkpoint keeps the fingerprint from its own start.
+        new = [name for name in view.parameters() if not (view.was_live(name) or streaks[name].length)]
+        self._note_fingerprints(view, [] if view.can.flat_parameters else new)
+        return ()
+
+    def needs(self, view: View) -> Need:
+        if not (self._reported_earlier or self.state.at("suspect")):
+            return Need.NOTHING
+        can_replay = view.may_replay and not self.state.replay_failed
+        return Need.RECORD if can_replay else Need.RECORD | Need.EVEN_IF_COMPILED
+
+    def on_gradients(self, view: View, gradients: Gradients) -> Results:
+        has_loss = gradients.all_live or view.can.manual_optimization or any(batch.losses for batch in view.batches())
+        if not (gradients.steps and has_loss):
+            return
+        streaks, parameters, now = self.state, view.parameters(), view.step() + 1
+        dead = {name: each for name, each in gradients.with_verdict(MISSING, ZERO).items() if name in parameters}
+        if back := streaks.end(name for name in gradients.trained() if name not in dead):
+            self._recovered.update(back)
+            yield Recovered("zero", tuple(back), _IS_BACK)
+        streaks.lengthen(dead, gradients.steps, view.patience)
+
+        suspects, earlier = [], []
+        if view.batch().wants_record:
+            suspects = [name for name in gradients.names if streaks[name].stage == "suspect"]
+            earlier = [name for name in dead if name in self._reported_earlier and streaks[name].stage == "reported"]
+            self._reported_earlier.difference_update(gradients.names)
+            streaks.move(earlier, "waiting")
+        if suspects:
+            streaks.back_off(suspects, now)
+            lasting = [name for name in dead if streaks[name].length > view.patience]
+            yield from self._investigated(view, dead, [*suspects, *earlier], lasting)
+            return
+        # What an earlier fit reported is looked at outside the back-off, so that a resumed run keeps to its course.
+        if earlier:
+            yield from self._investigated(view, dead, earlier, [])
+        if due := view.reportable(name for name in streaks.due(dead, now) if name not in earlier):
+            streaks.move(due, "suspect")
+            self._note_fingerprints(view, [name for name in dead if view.was_live(name)])
+
+    def on_look(self, view: View, scheduled: Need) -> Results:
+        streaks = self.state
+        # Pruning and parametrizations rename parameters.
+        streaks.by_name = {name: streak for name, streak in streaks.by_name.items() if name in view.parameters()}
+        suspects = streaks.at("suspect")
+        streaks.recorded_steps = streaks.recorded_steps + 1 if suspects or self._reported_earlier else 0
+        if streaks.recorded_steps > _LONGEST_WAIT:
+            streaks.back_off(suspects, view.step() + 1)
+            self._reported_earlier.clear()
+        return ()
+
+    def on_crash(self, view: View, crash: Crash) -> Results:
+        trained = view.requiring_grad()
+        if crash is Crash.UNUSED_UNDER_DDP:
+            verdicts = zip(trained, read([tensor.grad for tensor in trained.values()]).verdicts, strict=True)
+            dead = {name: verdict for name, verdict in verdicts if verdict in (MISSING, ZERO)}
+            drafts = [each for each in self._traced(view, dead)[0] if MISSING in map(dead.get, each.parameters)]
+            yield from (_before_crash(draft, _DDP_RAISES) for draft in drafts)
+        elif crash is not Crash.STEP_RAISED and not trained:
+            yield Notice("every parameter is frozen: the loss has no gradient, so the backward pass will raise")
+        elif crash is not Crash.STEP_RAISED:
+            drafts = self._traced(view, dict.fromkeys(trained, MISSING))[0]
+            warnings = [draft for draft in drafts if draft.is_warning]
+            yield from (_before_crash(draft, _BACKWARD_RAISES) for draft in warnings or drafts)
+
+    def after_action(self, draft: Draft, is_repaired: bool) -> None:
+        if is_repaired:
+            # Another cut may lie behind this one.
+            self.state.restart(draft.parameters)
+        else:
+            self.state.move(draft.parameters, "meant" if draft.is_meant else "reported")
+
+    def finish(self, view: View, completed: bool) -> Results:
+        """Note the parameters that have not been looked at."""
+        streaks, names = self.state, view.reportable(view.parameters())
+        late = [name for name in names if streaks[name].length >= view.patience and streaks[name].stage in _UNSEEN]
+        if again := tuple(name for name in late if name in self._recovered):
+            yield Notice("the gradient of {} is gone again as the fit ends", again)
+        untrained, verdicts = view.untrained(), {name: streaks[name].verdict for name in late}
+        if late:
+            yield _note(late, verdicts, Idle("not traced, since the fit ended first"))
+        if outside := [name for name in names if name in untrained and view.parameters()[name].requires_grad]:
+            yield _note(outside, dict.fromkeys(outside, MISSING), Idle("in no optimizer"))
+
+    def diagnose(self, view: View, step: Replayed) -> Results:
+        trained = [name for name, tensor in view.requiring_grad().items() if tensor.numel()]
+        dead = {name: step.verdicts[name] for name in trained if step.verdicts[name] in (MISSING, ZERO)}
+        if dead and step.record.failure:
+            yield _note(dead, dead, Idle(step.record.failure))
+        elif dead:
+            yield from _explained(step.record, view.batch(), dead, view.circumstances(dead), is_only_step=True)
+
+    def _investigated(self, view: View, dead: dict[str, int], suspects: list[str], lasting: list[str]) -> Results:
+        """`lasting` are the parameters whose streak is long enough to be reported beside those of the suspects."""
+        streaks, wanted = self.state, {*suspects, *lasting}
+        drafts, failure = self._traced(view, dead)
+        if isinstance(failure, NoReplay) and view.may_replay and not streaks.replay_failed:
+            # Compiled code was left to a replay. Now the next real step is recorded, as with `replay=False`.
+            streaks.replay_failed = True
+            streaks.move(suspects, "suspect")
+            return
+        if failure is not None:
+            why = drafts[0].finding.proof or ""
+            yield Unchecked(why, "why some parameters get no gradient")
+            if not view.can.flat_parameters:
+                yield Notice(f"parameters without a gradient could not be examined: {why}")
+        for draft in drafts:
+            names = tuple(name for name in draft.parameters if name in wanted)
+            if names and draft.is_warning:
+                steps = max(streaks[name].length for name in draft.parameters) - 1
+                yield replace(draft, headline=_headline(draft.finding.symptom, steps))
+            elif names:
+                yield draft.amended(parameters=names)
+
+    def _traced(self, view: View, dead: dict[str, int]) -> tuple[list[Draft], NoReplay | str | None]:
+        """The drafts on the present batch, and why they are only a note that it was not traced, if that is so."""
+        if not dead:
+            return [], None
+        batch, known = view.batch(), self._circumstances(view, dead)
+        try:
+            if (record := batch.record()) is None:
+                if isinstance(step := view.replayed(batch), NoReplay):
+                    return [_note(dead, dead, Idle(f"not traced, since {step.reason}"))], step
+                record = step.record
+                known.live_when_eager = step.with_verdict(LIVE, dead) if view.why_unrecorded() else ()
+            if (why := record.failure) is None:
+                return list(_explained(record, batch, dead, known)), None
+        except Exception as error:
+            why = tracing_failed(error)
+        return [_note(dead, dead, Idle(why))], why
+
+    def _circumstances(self, view: View, dead: Mapping[str, int]) -> Circumstances:
+        # An optimizer leaves a parameter without a gradient alone, whereas momentum and decay move one with zeros.
+        missing = [name for name in dead if dead[name] == MISSING and self.state[name].fingerprint is not None]
+        now = fingerprints(view.parameters(), missing)
+        moved = [name for name in now if now[name] != self.state[name].fingerprint]
+        known = view.circumstances(dead)
+        known.excused = dict.fromkeys(moved, "updated by something other than the optimizer") | dict(known.excused)
+        return known
+
+    def _note_fingerprints(self, view: View, names: list[str]) -> None:
+        for name, fingerprint in fingerprints(view.parameters(), names).items():
+            self.state[name].fingerprint = fingerprint
+
+
+def _explained(
+    record: Record, batch: Batch, dead: Mapping[str, int], known: Circumstances, is_only_step: bool = False
+) -> Iterator[Draft]:
+    """`dead` holds the verdict on each parameter that has no gradient."""
+    faults, idle = explain_dead(record, dead, known)
+    if (raising := _raising(record)) and not any(fault.stops_backward for fault in faults):
+        # The error costs every parameter its gradient, whatever other paths it has.
+        faults, idle = explain_dead(record, dead, known, raising)[0], {}
+    order = {name: index for index, name in enumerate(dead)}
+    for fault in faults:
+        names = sorted(fault.parameters + fault.consequences, key=order.__getitem__)
+        traced = Traced(fault, record, batch, prove_dead, if_refuted=_note(names, dead, unused(read=True)))
+        symptom = _symptom(names, dead)
+        yield Draft.of(symptom, names, traced, headline=_headline(symptom), exempt_by="ignore")
+    notes: dict[tuple[Idle, int], list[str]] = defaultdict(list)
+    for name in sorted(idle, key=order.__getitem__):
+        # In a fit, the streak has shown that it did not end.
+        if not (is_only_step and idle[name].ends_soon):
+            notes[idle[name], dead[name]].append(name)
+    for (why, _), names in notes.items():
+        yield _note(names, dead, why)
+
+
+def _note(names: Iterable[str], dead: Mapping[str, int], why: Idle) -> Draft:
+    names = tuple(names)
+    draft = Draft(Finding(_symptom(names, dead), "note", names, proof=why.reason))
+    return draft.caused_by(why.cause, None) if why.cause else draft
+
+
+def _headline(symptom: Symptom, steps: int = 0) -> tuple[str, str]:
+    state = f"had {_WORDS[symptom]} for {steps} steps" if steps > 1 else _WORDS[symptom]
+    return f"has {state}", f"have {state}"
+
+
+def _before_crash(draft: Draft, consequence: str) -> Draft:
+    """The draft as a warning that says what is about to happen, also if its parameters are only idle."""
+    cause = draft.finding.cause
+    if draft.traced is not None and draft.traced.if_refuted is not None:
+        traced = replace(draft.traced, if_refuted=_before_crash(draft.traced.if_refuted, consequence))
+        return replace(draft, traced=traced, consequence=consequence)
+    warning = replace(draft.amended(severity="warning"), headline=_headline(draft.finding.symptom))
+    if cause is None:
+        return replace(warning, consequence=consequence)
+    return replace(warning.amended(proof=consequence, fix=advice.for_cause(cause)), exempt_by="ignore")
+
+
+def _raising(record: Record) -> list[Value]:
+    """The results on the way of the backward pass whose derivative raises."""
+    reached = ancestors(record.losses, lambda call, edge: edge.linked)
+    return [value for value in reached if value.tracked and value.call and value.call.op.derivative_raises]
+
+
+def _symptom(names: Iterable[str], dead: Mapping[str, int]) -> Symptom:
+    return SYMPTOMS[max(dead[name] for name in names)]

@@ -134,14 +134,10 @@ def _is_detached(value: Value, originals: set[Value]) -> bool:
 def _has_own_target(flow: Flow, originals: set[Value], reached: set[Value]) -> bool:
     """Whether the original is a prediction that is compared with the batch. Passing on its hard form is meant."""
     derived = _noise_after(flow, originals).union(flow.record.descendants(originals))
-    users, reaching = flow.record.users, flow.record.reaching_loss
-    return any(
-        flow.reads_batch(other.value) and other.value not in derived and not flow.sources(other.value)
-        for value in reached
-        for user, edge in users.get(value, ())
-        if flow.passes(edge) and not reaching.isdisjoint(user.outputs) and flow.reads_batch(value)
-        for other in user.inputs
-    )
+    uses = [use for value in reached if flow.reads_batch(value) for use in flow.record.users.get(value, ())]
+    users = [user for user, edge in uses if flow.passes(edge) and flow.record.reaching_loss.intersection(user.outputs)]
+    others = {edge.value for user in users for edge in user.inputs} - derived
+    return any(flow.reads_batch(other) and not flow.sources(other) for other in others)
 
 
 def _noise_after(flow: Flow, originals: set[Value]) -> set[Value]:

@@ -57,7 +57,7 @@ def _cut_terms(flow: Flow, terms: list[Term], between: set[Value], held: int) ->
     live = [term for term in terms if flow.uncut(term.value) & held]
     cut = [term for term in terms if term not in live and flow.sources(term.value) & held and not term.value.zero]
     # In `shown + x - x.detach()` the loss has one value and another gradient, and all its constants are meant.
-    if not live or not cut or any(_undoes_a_term(term, between) for term in cut):
+    if not live or not cut or any(_undetached(term.value) in between for term in cut):
         return
     used = set(ancestors(term.value for term in live))
     for term in cut:
@@ -92,11 +92,6 @@ def _undetached(value: Value) -> Value | None:
         if not (op.detaches or op.to_python or op.rearranges or op.casts or op.scales or op.passes_all):
             break
     return None
-
-
-def _undoes_a_term(term: Term, between: set[Value]) -> bool:
-    original = _undetached(term.value)
-    return original is not None and original in between
 
 
 def _shares_a_target(flow: Flow, constants: set[Value], used: set[Value]) -> bool:

@@ -154,8 +154,7 @@ class Signs:
             yield stall("frozen", held, evidence, fix)
         elif history.cleared > 1:
             evidence = f"the backward pass computes gradients, and they are gone when {name} steps"
-            backward = view.terms.backward if view.can.manual_optimization else "the backward pass"
-            fix = f"call `zero_grad` before {backward} or after `step`, not between them"
+            fix = "call `zero_grad` before the backward pass or after `step`, not between them"
             yield stall("cleared_gradient", trained, evidence, fix)
         elif rates and not any(rates) and len(rates) == len(own.optimizer.param_groups):
             evidence, fix = _zero_rate(view, own, has_run=history.steady_looks > 0)

@@ -1,4 +1,4 @@
-"""Brings a callback's state home from a spawned process, from which Lightning returns only the weights."""
+"""What a copy of a callback in a spawned process needs: a way home for its state, and to know its model again."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from typing import Any
 
 
 class Mailbox:
-    """A temporary file that a worker writes and the main process reads.
+    """A temporary file that a worker writes and the main process reads, since Lightning returns only the weights.
 
     Args:
         address: The `address` of the main process's mailbox, for its copy in a worker.
@@ -48,3 +48,21 @@ class Mailbox:
 def _remove_at_home(path: Path, home: int) -> None:
     if os.getpid() == home:
         path.unlink(missing_ok=True)
+
+
+class LastModel:
+    """Knows a model without keeping it alive. `address` is all that a copy of the callback takes along."""
+
+    def __init__(self, address: tuple[int, int] | None = None) -> None:
+        self._reference: weakref.ref[Any] | None = None
+        self.address = address
+
+    def is_replaced_by(self, model: Any) -> bool:
+        """Whether there was an earlier model and `model` is another one. It is the last one from now on."""
+        if self._reference is not None:
+            is_other = self._reference() is not model
+        else:
+            # A copy of the callback has only the address, which means nothing in a spawned process.
+            is_other = self.address is not None and self.address[0] == os.getpid() and self.address[1] != id(model)
+        self._reference, self.address = weakref.ref(model), (os.getpid(), id(model))
+        return is_other

@@ -1,25 +1,105 @@
 """A step with NaN or inf in its gradients cannot wait for the next one, so it is recorded in a replay at once."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_gradguard.checks.base import Check
 from lightning_gradguard.checks.base.results import Draft, NonFiniteStep, Results, Traced, tracing_failed
 from lightning_gradguard.checks.base.schedule import Need
-from lightning_gradguard.checks.base.view import Batch, Gradients, Replayed, View
-from lightning_gradguard.checks.nonfinite_gradients.overflow import Overflows
-from lightning_gradguard.checks.nonfinite_gradients.updates import blame_updates
-from lightning_gradguard.explain import nonfinite
-from lightning_gradguard.record.graph import Record
+from lightning_gradguard.checks.base.view import Batch, Gradients, OptimizerView, Replayed, View
+from lightning_gradguard.explain import nonfinite, optimizers
+from lightning_gradguard.findings import cause_without_line
+from lightning_gradguard.record.graph import Call, Record
 from lightning_gradguard.replay.proofs import prove_nonfinite
 from lightning_gradguard.replay.runner import NoReplay, holds_nan
 from lightning_gradguard.verdicts import NONFINITE
+from lightning_gradguard.weights import is_nonfinite
 
 # Without a replay, this many steps after a fault are recorded in case it comes again.
 _STEPS_AFTER_FAULT = 25
 _HEADLINE = "has NaN or inf gradients", "have NaN or inf gradients"
 _HELPFUL = {"masked_nonfinite": 'on_nonfinite="safe_backward"', "nonfinite_input": 'on_nonfinite="skip"'}
+
+
+# A healthy scale hovers within a few halvings of the highest that has worked.
+_SUSPICIOUS_FALL = 16
+# Far enough below 1 that no healthy gradient overflows, and not so far that all of them underflow.
+_TEST_SCALE = 2.0**-6
+# A step is recorded after this many overflows in a row. A scaler that starts too high needs about a dozen.
+_RECORDED_AFTER = (2, 4, 8)
+
+
+class Suspicion(NamedTuple):
+    """The loss scale at which to look for the fault, and whether a replay that is finite there clears the step."""
+
+    loss_scale: float
+    may_be_overflow: bool = False
+
+
+@dataclass
+class Overflows:
+    """Tells a GradScaler's search for its scale, which must cause no replay, from a NaN that no scale cures."""
+
+    in_a_row: int = 0
+    has_had_finite_step: bool = False
+    #: The highest scale that has worked.
+    best_scale: float = 0.0
+    #: Whether the present overflows are known to be a fault.
+    are_a_fault: bool = False
+
+    @property
+    def wants_record(self) -> bool:
+        return self.in_a_row in _RECORDED_AFTER and not self.are_a_fault
+
+    def end(self) -> None:
+        self.in_a_row = 0
+        self.are_a_fault = False
+        self.has_had_finite_step = True
+
+    def count(self, view: View, names: list[str]) -> Suspicion | None:
+        """Count a step that is not finite. None leaves it to the scaler."""
+        if not (view.has_scaler or view.can.hides_loss_scale):
+            return Suspicion(1.0)
+        scale = view.loss_scale()
+        # Reading the scale is a host transfer, so the highest good one is taken from the overflow that ends its run.
+        if self.has_had_finite_step and not self.in_a_row:
+            self.best_scale = max(self.best_scale, scale)
+        self.in_a_row += 1
+        losses = [loss for batch in view.batches() for loss in batch.losses]
+        is_certain = not all(loss.isfinite().all() for loss in losses) or _shows_fault(view.batch().record(), names)
+        if is_certain or self.are_a_fault:
+            self.are_a_fault = True
+            # The fault of the step before may be gone, and this step overflow like any other.
+            return Suspicion(min(scale, 1.0), may_be_overflow=not is_certain)
+        if view.can.hides_loss_scale or (scale > 1 and scale * _SUSPICIOUS_FALL > self.best_scale):
+            return None
+        self.best_scale = scale
+        return Suspicion(min(scale, 1.0) * _TEST_SCALE, may_be_overflow=True) if view.may_replay or scale <= 1 else None
+
+
+def _shows_fault(record: Record | None, names: list[str]) -> bool:
+    """Whether a NaN came from a zero gradient, or from an operation in float32, which a scale cannot overflow."""
+    if record is None or not record.locates_nonfinite or record.failure:
+        return False
+    faults = nonfinite.explain_nonfinite(record, names)
+    return any(any(map(_can_leak, fault.leaks)) or not any(map(_uses_float16, fault.culprits)) for fault in faults)
+
+
+def _uses_float16(call: Call) -> bool:
+    return any(value.dtype == torch.float16 for value in (*call.outputs, *(edge.value for edge in call.inputs)))
+
+
+def _can_leak(call: Call) -> bool:
+    """A product or a cast of finite values has a finite slope, so what it sends back can only have overflowed."""
+    is_linear = call.op.multiplies or call.op.adds or call.op.casts or call.op.moves
+    return not is_linear or nonfinite.touches_nonfinite(call)
 
 
 @dataclass
@@ -94,7 +174,7 @@ class NonFiniteGradients(Check[State]):
         # The optimizer's step comes before any operation that reads the weights which it has spoilt.
         if "nonfinite_parameter" in kinds and "nonfinite_input" not in kinds and view.sees_every_nonfinite_step:
             stepped = [each for each in view.optimizers() if each.key in self._have_stepped]
-            return list(islice(blame_updates(view, stepped), 1)) or drafts
+            return list(islice(_blame_updates(view, stepped), 1)) or drafts
         return drafts
 
     def _traced(self, view: View, gradients: Gradients, names: list[str], scale: float, heals: bool) -> list[Draft]:
@@ -141,5 +221,39 @@ def _unexplained(names: list[str], why: str, batch: Batch) -> Draft:
 
 def _worded(draft: Draft) -> Draft:
     kind = draft.finding.cause.kind if draft.finding.cause else ""
-    is_input = kind == "nonfinite_input"
-    return replace(draft, headline=_HEADLINE, helpful_policy=_HELPFUL.get(kind), is_from_outside=is_input)
+    return replace(draft, headline=_HEADLINE, helpful_policy=_HELPFUL.get(kind))
+
+
+def _blame_updates(view: View, stepped: list[OptimizerView]) -> Iterator[Draft]:
+    """A warning for weights that are not finite after a step whose gradients were, if their optimizer shows why."""
+    for optimizer, _, held, *_ in stepped:
+        bad = [name for name in view.reportable(held) if name in view.parameters() and is_nonfinite(held[name])]
+        groups = optimizers.groups_by_id(optimizer)
+        step = f"the last step of {optimizers.name_of(optimizer)}"
+        evidence = f"{step} turned finite weights and gradients into NaN or inf"
+        for weight in (held[name] for name in bad if id(held[name]) in groups):
+            if reason := _reason(optimizer, groups[id(weight)], weight, view.terms.mixed_precision):
+                draft = Draft.warning("nonfinite", bad, reason[0], batch_idx=view.batch().position.batch_idx)
+                yield draft.caused_by(cause_without_line("nonfinite_update", evidence), reason[1])
+
+
+def _reason(optimizer: Optimizer, group: dict[str, Any], weight: Tensor, use_mixed: str) -> tuple[str, str] | None:
+    """The proof and the fix."""
+    eps, dtype, rate = group.get("eps"), optimizers.dtype_name(weight.dtype), optimizers.rates(optimizer, [group])
+    if isinstance(eps, (int, float)) and torch.tensor(eps).to(weight.dtype) == 0:
+        least = 10.0 ** math.ceil(math.log10(torch.finfo(weight.dtype).tiny)) if eps else 1e-8
+        proof = f"its `eps` of {eps:g} is zero in {dtype}, so where a squared gradient is zero too it divides by zero"
+        return proof, f"set `eps` to {least:g} or more" + (f", or {use_mixed}" if eps else "")
+    if not all(map(math.isfinite, rate)):
+        return f"its learning rate is {rate[0]}", "check the schedule that sets the rate"
+    own = optimizer.state.get(weight, {})
+    state = [name for name, item in own.items() if isinstance(item, Tensor) and is_nonfinite(item)]
+    is_narrow = torch.finfo(weight.dtype).max < torch.finfo(torch.bfloat16).max
+    if state or (is_narrow and weight.isinf().any()):
+        what = f"its state `{state[0]}`" if state else f"an update at {optimizers.rate_of(optimizer)}"
+        fix = use_mixed if is_narrow else "scale the loss down, or clip the gradients"
+        return f"{what} is not finite in {dtype}", fix
+    if not type(optimizer).__module__.startswith("torch.optim"):
+        fix = "guard each division and root in its `step` against a gradient of zero"
+        return "no earlier step had a weight or a gradient that was not finite", fix
+    return None

@@ -1,1 +1,0 @@
-"""NaN and inf in the gradients."""
