@@ -26,8 +26,6 @@ from lightning_gradguard.weights import is_nonfinite
 _STEPS_AFTER_FAULT = 25
 _HEADLINE = "has NaN or inf gradients", "have NaN or inf gradients"
 _HELPFUL = {"masked_nonfinite": 'on_nonfinite="safe_backward"', "nonfinite_input": 'on_nonfinite="skip"'}
-
-
 # A healthy scale hovers within a few halvings of the highest that has worked.
 _SUSPICIOUS_FALL = 16
 # Far enough below 1 that no healthy gradient overflows, and not so far that all of them underflow.

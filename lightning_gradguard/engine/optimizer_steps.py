@@ -63,7 +63,7 @@ class OptimizerSteps:
     listeners: Sequence[Callable[[Gradients], None]]
     #: The optimizers that have stepped in the present batch.
     in_batch: list[Optimizer] = field(default_factory=list)
-    #: Whether the ranks have agreed that none needs to look at the present batch when it ends.
+    #: Whether the ranks need not meet when the present batch ends, as when their vote at its step found no need.
     skips_end_of_batch_vote: bool = False
     #: For each optimizer, the parameters that had no gradient at its last check.
     without_gradient: dict[str, list[str]] = field(default_factory=dict)

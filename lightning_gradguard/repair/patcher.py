@@ -1,4 +1,4 @@
-"""The repairs that are in force. It applies them to their layers and call sites, and leaves every other call alone."""
+"""Applies the repairs that are in force to their layers and call sites, and leaves every other call alone."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
