@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import LBFGS
 
 from lightning_gradguard.checks.base import Check, Crash
-from lightning_gradguard.checks.base.results import Draft, Recovered, Results, Unchecked
+from lightning_gradguard.checks.base.results import HAS_NAN, Draft, Recovered, Results, Unchecked
 from lightning_gradguard.checks.base.view import Gradients, OptimizerView, View
 from lightning_gradguard.explain import optimizers
 from lightning_gradguard.findings import cause_without_line
@@ -29,7 +29,6 @@ _WATCHED_STEPS = 8
 _OVERSHOOT = 0.2
 # The most parameters that are sampled to see that.
 _SAMPLED_PARAMETERS = 64
-_OVERFLOWED = "has NaN or inf gradients", "have NaN or inf gradients"
 
 
 @dataclass
@@ -164,7 +163,7 @@ class Divergence(Check[State]):
                 growth.has_overshot = True
                 draft = replace(_draft(view, own, growth), explains=("nonfinite", "nonfinite_loss", "missing"))
                 if in_gradients:
-                    draft = replace(draft, headline=_OVERFLOWED, batch_idx=view.position().batch_idx)
+                    draft = replace(draft, headline=HAS_NAN, batch_idx=view.position().batch_idx)
                     draft = draft.amended(symptom="nonfinite")
                 yield draft
                 return

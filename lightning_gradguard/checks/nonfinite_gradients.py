@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradguard.checks.base import Check
-from lightning_gradguard.checks.base.results import Draft, NonFiniteStep, Results, Traced, tracing_failed
+from lightning_gradguard.checks.base.results import HAS_NAN, Draft, NonFiniteStep, Results, Traced, tracing_failed
 from lightning_gradguard.checks.base.schedule import Need
 from lightning_gradguard.checks.base.view import Batch, Gradients, OptimizerView, Replayed, View
 from lightning_gradguard.explain import nonfinite, optimizers
@@ -24,7 +24,6 @@ from lightning_gradguard.weights import is_nonfinite
 
 # Without a replay, this many steps after a fault are recorded in case it comes again.
 _STEPS_AFTER_FAULT = 25
-_HEADLINE = "has NaN or inf gradients", "have NaN or inf gradients"
 _HELPFUL = {"masked_nonfinite": 'on_nonfinite="safe_backward"', "nonfinite_input": 'on_nonfinite="skip"'}
 # A healthy scale hovers within a few halvings of the highest that has worked.
 _SUSPICIOUS_FALL = 16
@@ -219,7 +218,7 @@ def _unexplained(names: list[str], why: str, batch: Batch) -> Draft:
 
 def _worded(draft: Draft) -> Draft:
     kind = draft.finding.cause.kind if draft.finding.cause else ""
-    return replace(draft, headline=_HEADLINE, helpful_policy=_HELPFUL.get(kind))
+    return replace(draft, headline=HAS_NAN, helpful_policy=_HELPFUL.get(kind))
 
 
 def _blame_updates(view: View, stepped: list[OptimizerView]) -> Iterator[Draft]:

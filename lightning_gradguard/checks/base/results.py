@@ -13,6 +13,8 @@ from lightning_gradguard.record.graph import Record
 from lightning_gradguard.replay.proofs import Proof
 from lightning_gradguard.replay.runner import NoReplay, Replay
 
+#: The headline of the symptom `"nonfinite"`, which two checks report.
+HAS_NAN = "has NaN or inf gradients", "have NaN or inf gradients"
 _Draft = TypeVar("_Draft", bound="Draft")
 #: One of the functions in `replay/proofs.py`. It leaves out a fault that it refutes.
 Experiment = Callable[[Sequence[Fault], Replay | NoReplay], dict[Fault, Proof]]
