@@ -148,22 +148,17 @@ class Divergence(Check[State]):
         #: For each optimizer whose loss is high, a sample of its weights from before their last update.
         self._samples: dict[str, Tensor | None] = {}
         self._sizes: dict[str, _Size] = {}
-        self._sees_loss = True
 
     def start(self, view: View) -> Results:
         if not view.step():
             self.state.growths.clear()
-        self._sees_loss = not (view.can.manual_optimization and view.has_scaler)
-        if not self._sees_loss:
-            yield Unchecked("under manual optimization the loss is seen only once it is scaled")
+        return ()
 
     def skip_below(self, optimizer: str) -> float:
-        return (self.state.growths.get(optimizer) or Growth()).skip_below if self._sees_loss else math.inf
+        return (self.state.growths.get(optimizer) or Growth()).skip_below
 
     def on_gradients(self, view: View, gradients: Gradients) -> Results:
         key, loss = gradients.key, gradients.loss
-        if not self._sees_loss:
-            return
         if isinstance(gradients.optimizer, LBFGS):
             yield Unchecked("LBFGS tries points that are far off on purpose")
         elif not gradients.all_live and NONFINITE in gradients.verdicts:

@@ -330,6 +330,12 @@ def was_unscaled(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
     return state is not None and state["stage"].name != "READY"
 
 
+def without_scale(scaler: Any, loss: Tensor) -> Tensor:
+    """Unlike `get_scale`, it needs no host transfer."""
+    scale: Tensor | None = scaler._get_scale_async()
+    return loss if scale is None else local_part(loss.detach()) / scale.to(loss.device)
+
+
 def forget_overflow(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
     """Let the scaler take a step whose gradients were replaced after it had found them non-finite."""
     for found in scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values():

@@ -227,7 +227,7 @@ class Engine:
         if not self._window.steps or compat.is_capturing():
             return
         if self._is_manual:
-            self._window.note_loss(loss)
+            self._window.note_loss(loss, self._host.unscaled(loss))
         if (look := self._window.current.look) is not None:
             look.at_backward(loss)
         is_first, self._is_first_backward = self._is_first_backward, False

@@ -9,6 +9,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightning_gradguard import compat
 from lightning_gradguard.checks.base.view import Capabilities, Loader, Position, Scheduler, Terms
 from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.replay.runner import Run
@@ -101,9 +102,9 @@ class Host(Protocol):
         """Reading it may cost a host transfer."""
         return float(self.scaler.get_scale()) if self.scaler else 1.0
 
-    def shows_scaled_loss(self) -> bool:
-        """Under manual optimization the guard sees a loss only once it is scaled."""
-        return self.can.manual_optimization and self.scaler is not None
+    def unscaled(self, loss: Tensor) -> Tensor:
+        """A loss without the scaler's factor, which it has if the step itself makes the backward pass."""
+        return loss if self.scaler is None else compat.without_scale(self.scaler, loss)
 
     def log_folder(self) -> str | None:
         """The folder of this run's logs. Every rank must call it."""

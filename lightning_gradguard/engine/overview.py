@@ -34,8 +34,7 @@ class Overview:
 
     def add(self, reading: Gradients) -> None:
         host, step = self.host, self.host.position.step
-        loss = None if host.shows_scaled_loss() else reading.loss
-        self.timeline.add(step, reading, loss, partial(gradients.scale_left_in, host, reading.optimizer))
+        self.timeline.add(step, reading, partial(gradients.scale_left_in, host, reading.optimizer))
         if step >= self._due and host.ranks.rank == 0:
             self._due = step + min(max(step, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             self.is_outdated = True

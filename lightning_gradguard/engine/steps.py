@@ -147,7 +147,7 @@ class StepWindow:
     def end_probe(self) -> None:
         self._inputs.end_probe(self.current)
 
-    def note_loss(self, loss: Tensor) -> None:
+    def note_loss(self, loss: Tensor, unscaled: Tensor | None = None) -> None:
         step, value = self.steps[-1], loss.detach()
         self.has_loss = True
         if step.look is not None:
@@ -157,6 +157,8 @@ class StepWindow:
             value = value.clone()
         # Without its graph, which is then freed when it would be without the guard.
         step.losses.append(loss if loss.is_leaf and loss.requires_grad else value)
+        if unscaled is not None and unscaled is not loss:
+            value = unscaled
         if value.ndim:
             if value.numel() != 1:
                 return

@@ -22,7 +22,7 @@ def ending_of(
     with suppress(RuntimeError, TypeError):
         for place, optimizer in enumerate(host.optimizers):
             first, last = state.first_losses.get(str(place)), last_losses.get(id(optimizer))
-            if first and last and not host.shows_scaled_loss() and (loss := read([], last).loss) is not None:
+            if first and last and (loss := read([], last).loss) is not None:
                 courses[place] = Course(first.step, first.loss, loss)
         trained, were_spoilt = index.requiring_grad(), are_nonfinite
         # Minus infinity is how a bias or a transition is masked for good, so it counts only after a bad step.

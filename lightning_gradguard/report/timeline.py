@@ -45,13 +45,14 @@ class Timeline:
     def samples(self) -> list[Sample]:
         return sorted(self._kept.values(), key=lambda sample: sample.step)
 
-    def add(self, step: int, reading: Gradients, loss: float | None, scale: Callable[[], float]) -> None:
+    def add(self, step: int, reading: Gradients, scale: Callable[[], float]) -> None:
         """`scale` gives the factor that the gradients hold. It may cost a host transfer."""
         self._first = step if self._first is None else self._first
         while step - self._first >= self._width * _STRETCHES:
             self._width *= 2
             by_badness = sorted(self._kept.items(), key=lambda pair: pair[1].badness)
             self._kept = {(stretch // 2, key): sample for (stretch, key), sample in by_badness}
+        loss = reading.loss
         is_finite = (reading.all_live or NONFINITE not in reading.verdicts) and math.isfinite(loss or 0)
         place = (step - self._first) // self._width, reading.key
         badness = (False, loss or 0.0) if is_finite else (True, 0.0)

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from scripted import batches, kinds, model_of, numbers, warnings_of
-from training import Net, assert_same, fit, is_finite, warnings_in
+from training import ManualNet, Net, assert_same, fit, fp16, is_finite, warnings_in
 
 from lightning_gradguard import GradGuard, GradientError
 
@@ -68,6 +68,14 @@ def test_clipping_is_advised_only_where_there_is_none(clip):
     guard = GradGuard()
     fit(Overshooting(), guard, steps=30, gradient_clip_val=clip)
     assert ("gradient_clip_val" in guard.findings[0].message) == (clip is None)
+
+
+def test_a_growing_loss_scale_is_not_part_of_the_loss_under_manual_optimization(said):
+    model, guard = ManualNet(), GradGuard()
+    fit(model, guard, steps=40, **fp16(init_scale=1.0, growth_interval=3))
+    [summary] = said(coverage=True)
+    assert (guard.findings, "divergence" in summary, "not checked" in summary) == ((), True, False)
+    assert f"the loss of optimizer 0 was {model.losses[0]:.3g} in the first step" in summary
 
 
 def test_stop_ends_the_fit_with_finite_weights():

@@ -133,7 +133,7 @@ def timeline_of(losses, norm=1.0):
     for step, loss in enumerate(losses):
         verdicts = [LIVE if math.isfinite(loss) else NONFINITE]
         reading = Gradients(None, "0", ("w",), (torch.ones(1),), verdicts, [norm], loss, verdicts == [LIVE])
-        timeline.add(step, reading, loss, lambda: 1.0)
+        timeline.add(step, reading._replace(loss=loss), lambda: 1.0)
     return timeline
 
 
