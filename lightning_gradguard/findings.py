@@ -53,7 +53,7 @@ class Finding:
             `"stalled"`, `"divergence"`, `"nonfinite_loss"`, `"mistake"` or `"collapse"`.
         severity: `"warning"`, or `"note"` for parameters that are idle rather than dead.
         parameters: Names as in `named_parameters()`, without wrapper prefixes. It may be empty.
-        step: The Trainer's `global_step` when it arose.
+        step: The optimizer steps that were over when it arose, by the loop's own count if it has one.
         epoch: The epoch of that step.
         batch_idx: The guilty batch; under accumulation, the guilty micro-batch.
         rank: The rank on which it arose.

@@ -50,6 +50,9 @@ class LightningHost(Host):
         clear_gradients="call `optimizer.zero_grad()` in your `optimizer_zero_grad`, or do not override that hook",
         untoggle="call `self.untoggle_optimizer` on that one after its step",
         step_schedule='return it as `{"scheduler": scheduler, "interval": "step"}` from `configure_optimizers`',
+        count_schedule='its `interval` is "{0}", so count its length in {0}s',
+        find_unused='"ddp_find_unused_parameters_true"',
+        no_log_folder="the run has no logger, and so no log folder",
         no_step_seen="no optimizer step went through Lightning. "
         "Step the optimizers that `self.optimizers()` returns, with `use_pl_optimizer=True`",
     )

@@ -221,7 +221,8 @@ class Divergence(Check[State]):
             growth.swell = self._swell(gradients.key, gradients.parameters)
         if growth.streak == 1:
             epoch, _, batch_idx = view.position()
-            growth.outliers, growth.outlier_in = _peaks_in(view), f"batch {batch_idx} in epoch {epoch}"
+            growth.outliers = _peaks_in(view)
+            growth.outlier_in = f"batch {batch_idx}" + f" in epoch {epoch}" * view.can.counts_epochs
         elif growth.streak == 2:
             _compare_batches(view, growth)
 

@@ -27,7 +27,7 @@ _STEPS_AFTER_FAULT = 25
 _NOT_REPRODUCED = "a replay of the step did not reproduce it"
 _NEEDS_OTHER_RANKS = "one rank cannot replay the step exactly, since that needs the values of the others"
 _EARLIER_BATCH = "the step's earlier batches were not kept; the next steps are recorded in case it comes again"
-_HELPFUL = {"masked_nonfinite": 'on_nonfinite="safe_backward"', "nonfinite_input": 'on_nonfinite="skip"'}
+_HELPFUL = {"masked_nonfinite": ("on_nonfinite", "safe_backward"), "nonfinite_input": ("on_nonfinite", "skip")}
 # A healthy scale hovers within a few halvings of the highest that has worked.
 _SUSPICIOUS_FALL = 16
 # Far enough below 1 that no healthy gradient overflows, and not so far that all of them underflow.

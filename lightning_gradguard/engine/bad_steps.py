@@ -124,7 +124,7 @@ class BadSteps:
         step = next((step for step in window.steps if step.position.batch_idx == finding.batch_idx), window.current)
         try:
             if (path := self.reporter.path_of(bad_step_file.FILE_NAME)) is None:
-                raise bad_step_file.UnsaveableError("the run has no logger, and so no log folder")
+                raise bad_step_file.UnsaveableError(self.host.terms.no_log_folder)
             data = bad_step_file.serialized(self.host, self.index, window, step, loss_scale)
         except Exception as error:
             why = error if isinstance(error, bad_step_file.UnsaveableError) else repr(error)

@@ -67,7 +67,7 @@ class Repairer:
                 continue
             if not policies.repairs(self._options.policy(draft.option, draft.parameters)):
                 if draft.plan.sites or draft.plan.layers:
-                    drafts[index] = replace(draft, helpful_policy=f'{draft.option}="straight_through"')
+                    drafts[index] = replace(draft, helpful_policy=(str(draft.option), STRAIGHT_THROUGH))
             elif draft.plan.refusal or (self._host.can.fixed_graph and draft.finding.symptom == "missing"):
                 drafts[index] = replace(draft, outcome=f"not repaired: {draft.plan.refusal or _FIXED_GRAPH}")
             else:

@@ -34,11 +34,12 @@ class Reporter:
         if patch is not None and (path := self.path_of(patches.FILE_NAME)) is not None and "://" not in path:
             unsafe = "--unsafe-paths " * patches.is_outside_working_directory(self._state.edits)
             command = f"git apply {unsafe}{shlex.quote(text.short_path(path))}"
-        position = [f"epoch {finding.epoch}", f"step {finding.step}"]
+        position = [f"epoch {finding.epoch}"] if self._host.can.counts_epochs else []
+        position += [f"step {finding.step}"]
         position += [f"batch {finding.batch_idx}"] if draft.batch_idx is not None else []
         position += [f"rank {finding.rank}"] if self._host.ranks.size > 1 else []
         shown = ", ".join(position) if with_position else ""
-        return text.worded(draft.amended(patch=patch), list(self._index.by_name), shown, command)
+        return text.worded(draft.amended(patch=patch), list(self._index.by_name), self._host.terms, shown, command)
 
     def announce(self, finding: Finding) -> None:
         """Log a warning, and write any finding down. Only one rank should."""

@@ -1,6 +1,5 @@
 """Words a finding: what happened, where, the evidence, then the advice."""
 
-import json
 import os
 import re
 import sys
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lightning_gradguard.checks.base.results import Draft
+from lightning_gradguard.checks.base.view import Terms
 from lightning_gradguard.findings import Cause, Finding, Frame
 from lightning_gradguard.record.source import is_installed
 from lightning_gradguard.repair.patcher import Repair
@@ -48,7 +48,7 @@ class PlannedDraft(Draft):
         return replace(repair, is_partial=is_partial, shortcuts=self.plan.shortcuts)
 
 
-def worded(draft: PlannedDraft, everyone: Sequence[str], position: str = "", command: str | None = None) -> Finding:
+def worded(draft: PlannedDraft, everyone: Sequence[str], terms: Terms, position: str, command: str | None) -> Finding:
     """The finding with its message. `everyone` is all of the model's parameters, and `command` applies its patch."""
     finding, who = draft.finding, subject(draft.parameters, everyone)
     if not draft.is_warning:
@@ -56,7 +56,7 @@ def worded(draft: PlannedDraft, everyone: Sequence[str], position: str = "", com
     is_repaired, cause = draft.repair is not None, finding.cause
     # For a repaired run, the patch says how to make it permanent.
     has_fix = finding.fix is not None and not (is_repaired and finding.patch)
-    finding = replace(finding, fix=_fix_for_reader(draft) if has_fix else None)
+    finding = replace(finding, fix=_fix_for_reader(draft, terms) if has_fix else None)
 
     lead = f"{kind_and_line(cause)}: " if cause else ""
     lines = [
@@ -71,18 +71,20 @@ def worded(draft: PlannedDraft, everyone: Sequence[str], position: str = "", com
     if draft.exempt_by == "comment" and not is_repaired:
         lines.append("     if this is intended, end the line with `# gradguard: ignore`")
     elif draft.exempt_by == "ignore" and not is_repaired:
-        lines.append(_ignore_hint(finding.parameters, everyone))
+        lines.append(
+            f"     if this is intended, pass {terms.option('ignore', globs_for(finding.parameters, everyone))}"
+        )
     if finding.patch is not None:
         lines += _patch_lines(changed_lines(finding.patch), command, is_repaired)
         lines += _BLOCK_COSTS if any(edit.block for edit in draft.edits) else []
     return replace(finding, message=printable("\n  ".join(lines)))
 
 
-def _fix_for_reader(draft: PlannedDraft) -> str:
+def _fix_for_reader(draft: PlannedDraft, terms: Terms) -> str:
     """The fix as its reader can follow it: with a policy that helps, and from outside an installed package."""
     change, cause = draft.finding.fix, draft.finding.cause
     policy = draft.helpful_policy if draft.finding.action is None else None
-    ways = [f"pass GradGuard({policy})"] if policy else []
+    ways = [f"pass {terms.option(*policy)}"] if policy else []
     if cause is None or cause.file is None or not is_installed(cause.file):
         return ", or ".join([str(change), *ways])
     parts = Path(cause.file).parts
@@ -92,10 +94,6 @@ def _fix_for_reader(draft: PlannedDraft) -> str:
         return start + " or ".join([*ways, str(change)])
     ways.append(f"change the options or the data that you give {f'`{cause.module}`' if cause.module else 'the model'}")
     return f"{start}{' or '.join(ways)}; in its own source the cure is to {change}"
-
-
-def _ignore_hint(names: Sequence[str], everyone: Sequence[str]) -> str:
-    return f"     if this is intended, pass ignore={json.dumps(globs_for(names, everyone), ensure_ascii=False)}"
 
 
 def _patch_lines(changes: Sequence[str], command: str | None, is_repaired: bool) -> list[str]:

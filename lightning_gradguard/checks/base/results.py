@@ -43,8 +43,8 @@ class Draft:
     detail: str | None = None
     #: A line on what will happen unless it is repaired.
     consequence: str | None = None
-    #: A policy that would have helped, as an argument of the guard.
-    helpful_policy: str | None = None
+    #: A policy that would have helped, after the name of its option.
+    helpful_policy: tuple[str, str] | None = None
     #: How the message tells its reader to say that this is intended.
     exempt_by: Literal["ignore", "comment"] | None = None
     #: What tells it from other causes of its kind on the same line, such as the tensor that held a NaN.

@@ -1,8 +1,9 @@
 """All that a check may know of a run. Nothing here changes the run, the log or another rank."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -24,10 +25,23 @@ class Position(NamedTuple):
     batch_idx: int = 0
 
 
+def as_argument(call: str) -> Callable[[str, Any], str]:
+    """Spells an option in Python. `call` has `{}` in its place."""
+
+    def spelt(name: str, value: Any) -> str:
+        argument = f"{name}={json.dumps(value, ensure_ascii=False)}"
+        # `diagnose` takes it too.
+        return argument if name == "ignore" else call.format(argument)
+
+    return spelt
+
+
 @dataclass(frozen=True)
 class Terms:
     """How a host's users say things. The defaults are those of a plain loop."""
 
+    #: Spells one of the guard's options with its value.
+    option: Callable[[str, Any], str] = field(default=as_argument("GradGuard({})"))
     optimizers: str = "the loop's optimizers"
     where_optimizers_are_made: str = "when it is made"
     clipping: str = "clip the gradients"
@@ -35,7 +49,11 @@ class Terms:
     clear_gradients: str = "call the optimizer's `zero_grad()` after each step"
     untoggle: str = "let them require grad again"
     step_schedule: str = "step the scheduler after each optimizer step"
+    #: With the scheduler's interval in the place of `{0}`.
+    count_schedule: str = "count its length in optimizer steps"
+    find_unused: str = "`find_unused_parameters=True`"
     no_step_seen: str = "no optimizer step was seen"
+    no_log_folder: str = "the run has no `log_dir`"
 
 
 @dataclass(frozen=True)
@@ -57,6 +75,8 @@ class Capabilities:
     clips_gradients: bool = False
     #: Whether the backward pass fails on a loss that has no gradient.
     needs_loss_gradient: bool = True
+    #: Whether the loop says when an epoch begins.
+    counts_epochs: bool = True
     #: The dtype of the autocast that the loop puts around a step, if it does.
     autocast: torch.dtype | None = None
     #: Whether the set of parameters that get a gradient has to stay what it was in the first step.

@@ -25,7 +25,7 @@ _LONGEST_WAIT = 32
 _ZERO_AGAIN_FROM = 16
 _UNSEEN = ("waiting", "suspect")
 _IS_BACK = "the gradient of {} is back; if a schedule had cut it, use `ignore`"
-_DDP_RAISES = 'DDP will raise on the next batch for lack of this gradient; "ddp_find_unused_parameters_true" would not'
+_DDP_RAISES = "DDP will raise on the next batch for lack of this gradient; {} would not"
 _BACKWARD_RAISES = "the backward pass raises for lack of this gradient"
 _RUN_UNCOMPILED = "; to find the line, call `diagnose` or train a few steps without `torch.compile`"
 _WORDS = {"zero": "all-zero gradients", "missing": "no gradient"}
@@ -115,7 +115,7 @@ class DeadGradients(Check[Streaks]):
             dead = {name: verdict for name, verdict in verdicts if verdict in (MISSING, ZERO)}
             traced, _ = self._traced(view, dead, is_crash=True)
             drafts = [each for each in traced if MISSING in map(dead.get, each.parameters)]
-            yield from (_before_crash(draft, _DDP_RAISES) for draft in drafts)
+            yield from (_before_crash(draft, _DDP_RAISES.format(view.terms.find_unused)) for draft in drafts)
         elif crash is not Crash.STEP_RAISED and not trained:
             yield replace(nothing_trains.all_frozen(view), consequence=_BACKWARD_RAISES)
         elif crash is not Crash.STEP_RAISED:

@@ -199,9 +199,9 @@ def _zero_rate(view: View, own: OptimizerView, has_run: bool) -> tuple[str, str]
         return f"{evidence}, and its {scheduler.name} advances only once an epoch", view.terms.step_schedule
     fix = "let the schedule span the whole run"
     if scheduler.interval is not None:
-        fix += f': its `interval` is "{scheduler.interval}", so count its length in {scheduler.interval}s'
+        fix += f": {view.terms.count_schedule.format(scheduler.interval)}"
     elif not has_run:
-        fix = "under manual optimization, call the scheduler's `step()` yourself after each optimizer step"
+        fix = "call the scheduler's `step()` yourself after each optimizer step"
     return f"{evidence}, as its {scheduler.name} has set it", fix
 
 
