@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from operator import getitem
 from typing import Any
 
 import torch
@@ -16,11 +15,12 @@ from typing_extensions import override
 from lightning_gradguard import compat
 from lightning_gradguard.callbacks import internals
 from lightning_gradguard.callbacks.base import lightning_of
-from lightning_gradguard.callbacks.collectives import StrategyRanks
+from lightning_gradguard.callbacks.collectives import ranks_of
 from lightning_gradguard.callbacks.rerun import TrainingStepRerun
 from lightning_gradguard.checks.base.view import Capabilities, Loader, Position, Scheduler, Terms
 from lightning_gradguard.engine.engine import Engine
-from lightning_gradguard.engine.host import ALONE, Host, Rerun
+from lightning_gradguard.engine.host import Host, Rerun
+from lightning_gradguard.engine.shadow import Shadow
 from lightning_gradguard.engine.steps import Step
 from lightning_gradguard.replay.rng import disturbed_by_rewinding
 from lightning_gradguard.replay.runner import Run
@@ -60,7 +60,7 @@ class LightningHost(Host):
     def __init__(self, trainer: Any, model: Any) -> None:
         self.trainer, self.model = trainer, model
         self._loop = trainer.fit_loop.epoch_loop
-        self.ranks = StrategyRanks(trainer.strategy) if trainer.world_size > 1 else ALONE
+        self.ranks = ranks_of(trainer.strategy)
         self.ddp = trainer.strategy.model if isinstance(trainer.strategy.model, DistributedDataParallel) else None
         self.can = self._capabilities()
         scaler = getattr(trainer.precision_plugin, "scaler", None)
@@ -191,24 +191,3 @@ class LightningHost(Host):
             instead(hook, *args, **kwargs)
 
         shadow = self._shadowed_hooks[name] = Shadow(self.model, name, call)
-
-
-class Shadow(partial[Any]):
-    """Takes the place of a method on one instance. A copy or a pickle of that instance gets the method itself."""
-
-    def __new__(cls, owner: Any, name: str, function: Callable[..., Any]) -> "Shadow":
-        return super().__new__(cls, function)
-
-    def __init__(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        self._owner, self._name = owner, name
-        self._earlier, vars(owner)[name] = vars(owner).get(name), self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (getattr, (self._owner, self._name)) if self._earlier is None else (getitem, ([self._earlier], 0))
-
-    def remove(self) -> None:
-        """Take it off, unless something else has replaced it."""
-        attributes = vars(self._owner)
-        if attributes.get(self._name) is self:
-            del attributes[self._name]
-            attributes.update({} if self._earlier is None else {self._name: self._earlier})
