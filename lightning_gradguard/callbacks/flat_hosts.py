@@ -115,10 +115,10 @@ class _DeepSpeedHost(LightningHost):
         return Reading(verdicts, norms, all(part.all_live for part in parts), parts[-1].loss)
 
     @override
-    def skip_step(self, parameters: Sequence[Tensor]) -> None:
+    def skip_step(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
         """Whether DeepSpeed drops the step depends on its release and set-up. If not, the optimizer inside it idles."""
-        optimizer = self._deepspeed.optimizer
-        self._held_step = Shadow(getattr(optimizer, "optimizer", optimizer), "step", do_nothing)
+        outer = self._deepspeed.optimizer
+        self._held_step = Shadow(getattr(outer, "optimizer", outer), "step", do_nothing)
 
     @override
     def _capabilities(self) -> Capabilities:

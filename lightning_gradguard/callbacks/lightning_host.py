@@ -147,10 +147,10 @@ class LightningHost(Host):
         return internals.toggled(self.model).get(parameter, parameter.requires_grad)
 
     @override
-    def skip_step(self, parameters: Sequence[Tensor]) -> None:
+    def skip_step(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
         def drop_after(hook: Callable[..., None], *args: Any) -> None:
             hook(*args)
-            Host.skip_step(self, parameters)
+            Host.skip_step(self, optimizer, parameters)
 
         # The module's hook is the last to run, and like the other callbacks' it may expect gradients to be there.
         self._once("on_before_optimizer_step", drop_after)

@@ -72,7 +72,7 @@ class Overflows:
 
     def count(self, view: View, names: list[str]) -> Suspicion | None:
         """Count a step that is not finite. None leaves it to the scaler."""
-        if not (view.has_scaler or view.can.hides_loss_scale):
+        if not (view.has_scaler() or view.can.hides_loss_scale):
             return Suspicion(1.0)
         scale = view.loss_scale()
         # Reading the scale is a host transfer, so the highest good one is taken from the overflow that ends its run.
@@ -90,7 +90,7 @@ class Overflows:
             return None
         self.best_scale = scale
         is_stuck = self.at_last_scale >= _STUCK
-        waits = not (view.may_replay or is_stuck) and scale > 1
+        waits = not (view.may_rerun or is_stuck) and scale > 1
         return Suspicion(min(scale, 1.0) * _TEST_SCALE, may_be_overflow=not is_stuck, waits_for_record=waits)
 
 
@@ -235,7 +235,8 @@ def _without_record(view: View, names: list[str], why: str) -> Draft:
     for batch in view.batches():
         if fault := nonfinite.held_nonfinite(view.parameters(), batch.entries()):
             return _unexplained(names, why, batch).blaming(fault)
-    return _unexplained(names, f"none was found in the batch or the weights, and {why}", view.batch())
+    draft = _unexplained(names, f"none was found in the batch or the weights, and {why}", view.batch())
+    return draft.amended(fix=view.way_to_the_line())
 
 
 def _unexplained(names: list[str], why: str, batch: Batch) -> Draft:
@@ -245,7 +246,7 @@ def _unexplained(names: list[str], why: str, batch: Batch) -> Draft:
 def _worded(draft: Draft, view: View) -> Draft:
     kind, has_worked = draft.finding.cause.kind if draft.finding.cause else "", view.has_worked()
     # What a batch has done after steps that worked, the next one need not do. A scaler skips the step by itself.
-    is_rare = has_worked and not view.has_scaler and kind in ("invalid_operation", "singular_derivative")
+    is_rare = has_worked and not view.has_scaler() and kind in ("invalid_operation", "singular_derivative")
     policy = _HELPFUL.get("nonfinite_input" if is_rare else kind)
     return replace(draft.with_blank_data(has_worked), headline=HAS_NAN, helpful_policy=policy)
 

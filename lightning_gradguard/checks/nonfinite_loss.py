@@ -12,8 +12,8 @@ from lightning_gradguard.record.graph import Record
 from lightning_gradguard.replay.runner import NoReplay
 from lightning_gradguard.verdicts import NONFINITE
 
-# A step that returns a constant is finite and does not run again, so this many are recorded in case another does.
-_STEPS_AFTER_CONSTANT = 8
+# After a step that cannot run again, or is finite since it has returned a constant, this many are recorded.
+_STEPS_RECORDED = 8
 _HEADLINE = "feeds a loss that is NaN or inf", "feed a loss that is NaN or inf"
 _PROOF = "it is the first value on the way to the loss that is not finite"
 
@@ -41,7 +41,10 @@ class NonFiniteLoss(Check[NoState]):
         batch = view.batch()
         if not math.isfinite(gradients.loss) and self._is_due():
             batch = next((each for each in view.batches() if not all(x.isfinite().all() for x in each.losses)), batch)
-            return _traced(view, batch, is_certain=True)
+            drafts = _traced(view, batch, is_certain=True)
+            if not view.can.reruns:
+                self._steps_to_record = 0 if any(draft.finding.cause for draft in drafts) else _STEPS_RECORDED
+            return drafts
         # A step that finds its loss to be NaN often returns a new zero that requires grad.
         is_constant = not gradients.all_live and any(loss.requires_grad and loss.is_leaf for loss in batch.losses)
         record = batch.record() if is_constant and batch.wants_record else None
@@ -51,7 +54,7 @@ class NonFiniteLoss(Check[NoState]):
         if not (is_constant and self._is_due()):
             return []
         drafts = _traced(view, batch, is_certain=False, is_sound=True)
-        self._steps_to_record = 0 if drafts else _STEPS_AFTER_CONSTANT
+        self._steps_to_record = 0 if drafts else _STEPS_RECORDED
         return drafts
 
     def on_crash(self, view: View, crash: Crash) -> Results:
@@ -89,7 +92,7 @@ def _traced(view: View, batch: Batch, is_certain: bool, is_sound: bool = False) 
     names, index = view.requiring_grad(), batch.position.batch_idx
     draft = Draft.warning("nonfinite_loss", names, why, headline=_HEADLINE, batch_idx=index)
     fault = nonfinite.held_nonfinite(view.parameters(), batch.entries()) if record is None else None
-    return [draft.blaming(fault) if fault else draft]
+    return [draft.blaming(fault) if fault else draft.amended(fix=view.way_to_the_line())]
 
 
 def _explained(view: View, record: Record, batch: Batch) -> list[Draft]:

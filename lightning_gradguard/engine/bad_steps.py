@@ -141,7 +141,7 @@ class BadSteps:
 
     def _skip(self, reading: Gradients) -> int:
         """Returns the skips in a row."""
-        gradients.drop(self.host, reading)
+        self.host.skip_step(reading.optimizer, reading.parameters)
         if self.window.backup is not None:
             self.window.backup.restore()
         self.state.skipped_steps += 1

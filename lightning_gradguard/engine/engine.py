@@ -1,7 +1,7 @@
 """The order of the guard's work in a step. A host calls `Engine` at each point of its loop."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -17,24 +17,23 @@ from lightning_gradguard.compat import compiler
 from lightning_gradguard.engine.bad_steps import BadSteps
 from lightning_gradguard.engine.crashes import Crashes
 from lightning_gradguard.engine.gradients import GradientReader
-from lightning_gradguard.engine.host import ALONE, Host
+from lightning_gradguard.engine.host import ALONE, Host, Ranks
 from lightning_gradguard.engine.optimizer_steps import OptimizerSteps
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.parameters import ParameterIndex
-from lightning_gradguard.engine.pipeline import Pipeline
+from lightning_gradguard.engine.pipeline import Item, Pipeline
 from lightning_gradguard.engine.planning import Clock, Planner
 from lightning_gradguard.engine.repairs import Repairer
 from lightning_gradguard.engine.replays import Replayer
 from lightning_gradguard.engine.reporter import Reporter
 from lightning_gradguard.engine.run_view import view_of
 from lightning_gradguard.engine.state import GuardState
-from lightning_gradguard.engine.steps import Step, StepWindow
+from lightning_gradguard.engine.steps import PartOfBatch, Step, StepWindow
 from lightning_gradguard.engine.summary import ending_of, summarize
 from lightning_gradguard.findings import Finding, GradientError
 from lightning_gradguard.nested import loss_of, named_tensors
 from lightning_gradguard.record.graph_release import release_graphs, without_full_collections
 from lightning_gradguard.record.intercept import Interceptor, run_under, suspended
-from lightning_gradguard.record.look import Look
 from lightning_gradguard.record.nodes import cannot_backward
 from lightning_gradguard.record.places import remember_user_source
 from lightning_gradguard.replay.python_state import PythonState
@@ -68,7 +67,7 @@ class Engine:
         self._reporter = reporter = Reporter(host, index, state)
         self._repairer = repairer = Repairer(host, options, state, reporter)
         self._replayer = replayer = Replayer(host, index, state.repairs, options)
-        self._window = window = StepWindow(host.model, state.habits, options, replayer.refusal is None)
+        self._window = window = StepWindow(host.model, state.habits, options, host.can, replayer.refusal is None)
         self._view = view = view_of(host, options, state, index, window, replayer)
         kinds = [kind for kind in checks.CHECKS if options.runs(kind)]
         self._checks = own = [kind(state.checks.setdefault(kind.name, kind.state_type())) for kind in kinds]
@@ -126,34 +125,66 @@ class Engine:
 
     def run_step(self, function: Callable[..., Any], args: tuple[Any, ...], takes_iterator: bool = False) -> Any:
         """Call the user's step, recorded and repaired as needed. `args[0]` is its batch, or an iterator of batches."""
-        window, planner = self._window, self._planner
+        window = self._window
+        if takes_iterator and not compat.is_capturing():
+            args = (window.tee(args[0]), *args[1:])
+        if interceptors := self.begin_step(args):
+            with self.eager_if_repaired():
+                output = run_under(interceptors, partial(function, *args))
+        else:
+            output = function(*args)
+        self.leave_step()
+        if self._is_manual or not window.steps:
+            return output
+        if (loss := output if type(output) is Tensor else loss_of(output)) is not None:
+            window.note_loss(loss)
+        return output
+
+    def begin_step(self, args: tuple[Any, ...]) -> list[Interceptor]:
+        """For a host that cannot use `run_step`. It has to keep these interceptors active until `leave_step`."""
+        window, planner, patcher = self._window, self._planner, self._repairer.patcher
         if compat.is_capturing():
             window.clear()
             self._reporter.unchecked.setdefault(*_CAPTURED)
             # The graph has to hold the repairs, since it is all that later steps run.
-            return self._intercepted(None, function, args) if self._repairer.patcher.treatments else function(*args)
+            return [patcher] if patcher.treatments else []
         if self._state.repairs:
             self._repairer.before_step()
-        if takes_iterator:
-            args = (window.tee(args[0]), *args[1:])
         self._needs_nothing = self._clock.step < planner.idle_until
         step = window.begin(args, self._host.position, is_probe=not self._needs_nothing and planner.begin_step())
         if not self._needs_nothing:
             step.wants_record = Need.RECORD in planner.need
-            self._begin_look(step)
+            self._begin_look(step, args)
             if planner.need:
                 self._index.refresh()
         self._is_in_step = True
-        if step.look is None and not self._repairer.patcher.treatments:
-            output = function(*args)
-        else:
-            output = self._intercepted(step.look, function, args)
+        looks: list[Interceptor] = [] if step.look is None else [step.look]
+        return [*looks, patcher] if patcher.treatments else looks
+
+    def leave_step(self) -> None:
+        """The user's code of this step is over."""
         self._is_in_step = False
-        if window.is_probing:
-            window.end_probe()
-        if not self._is_manual and (loss := output if type(output) is Tensor else loss_of(output)) is not None:
-            window.note_loss(loss)
-        return output
+        if self._window.is_probing and self._window.steps:
+            self._window.end_probe()
+
+    def drop_step(self) -> None:
+        """In the place of `leave_step` and `end_step`: what looked like the beginning of a step was none."""
+        self._is_in_step = False
+        if self._window.steps:
+            self._window.drop_current()
+        self._planner.is_first_step |= not (self._clock.step or self._clock.batches_since_step)
+
+    def eager_if_repaired(self) -> AbstractContextManager[None]:
+        """A repair does not reach into compiled code."""
+        return compiler.eager() if self._repairer.patcher.treatments else nullcontext()
+
+    def may_intercept_soon(self) -> bool:
+        """Whether `begin_step` may return anything for the next step."""
+        return bool(self._state.repairs) or self._planner.may_look_soon()
+
+    def is_compiled(self) -> bool:
+        """Before the first step, whether it may be."""
+        return self._replayer.is_compiled or (self._planner.is_first_step and compiler.may_compile())
 
     def before_backward(self, loss: Tensor) -> None:
         if self._is_manual:
@@ -181,11 +212,12 @@ class Engine:
         if tape is not None:
             tape.is_stale = True
 
-    def end_step(self) -> None:
+    def end_step(self, meets: bool = True) -> None:
+        """`meets` is False where the other ranks may not end a step too."""
         clock, steps = self._clock, self._steps
         is_step = bool(steps.in_batch) or not (clock.steps_of or self._host.is_accumulating())
         if not self._needs_nothing or self._host.ranks.size > 1:
-            self._look(is_step)
+            self._look(is_step, meets)
         if is_step:
             clock.tick()
         else:
@@ -197,6 +229,20 @@ class Engine:
         if self._repairer.patcher.treatments:
             self._repairer.patcher.end_step()
         release_graphs()
+
+    def meet(self, items: list[Item], ranks: Ranks) -> None:
+        """Decide about the items, and publish what is pending if these are all the ranks. Each must call it."""
+        host, planner, pipeline = self._host, self._planner, self._pipeline
+        ranks = ALONE if self._steps.skips_end_of_batch_vote else ranks
+        self._steps.skips_end_of_batch_vote = False
+        try:
+            pipeline.settle(items, ranks)
+        finally:
+            self._replayer.release()
+        if self._repairer.has_trials and ranks.size == host.ranks.size:
+            pipeline.review_repairs()
+        if ranks.size > 1:
+            planner.ask_checks(self._repairer.has_trials)
 
     def on_error(self, error: BaseException) -> None:
         """The fit is ending with this error."""
@@ -215,10 +261,17 @@ class Engine:
         finally:
             self._repairer.close()
 
-    def _begin_look(self, step: Step) -> None:
+    def _begin_look(self, step: Step, args: tuple[Any, ...]) -> None:
+        batch = args[0] if args else None
         try:
-            step.look = self._planner.look()
-            if step.look is None and Need.FOR_SYMPTOM in self._planner.need and self._view.may_replay:
+            # Once the weights are spoilt, a check that waits for a record would wait for ever.
+            is_useless = self._bad_steps.weights_are_nonfinite
+            step.look = None if is_useless else self._planner.look()
+            if step.look is not None and isinstance(batch, PartOfBatch):
+                step.look.label(batch.entries(step), is_whole=False)
+            elif step.look is not None:
+                step.look.label(named_tensors(batch, "batch"))
+            if step.look is None and Need.FOR_SYMPTOM in self._planner.need and self._view.may_rerun:
                 step.state_before = PythonState(self._host.model, self._host.own_attributes)
         except Exception as error:
             self._reporter.unchecked.setdefault("the operations of a step", tracing_failed(error))
@@ -251,18 +304,7 @@ class Engine:
             return False, False
         return NONFINITE in verdicts[: len(grads)], NONFINITE in verdicts[len(grads) :]
 
-    def _intercepted(self, look: Look | None, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        interceptors: list[Interceptor] = []
-        if look is not None:
-            look.label(named_tensors(args[0] if args else None, "batch"))
-            interceptors.append(look)
-        patcher = self._repairer.patcher
-        if patcher.treatments:
-            interceptors.append(patcher)
-        with compiler.eager() if patcher.treatments else nullcontext():
-            return run_under(interceptors, partial(function, *args))
-
-    def _look(self, is_step: bool) -> None:
+    def _look(self, is_step: bool, meets: bool) -> None:
         """Show the checks the batch that is over, if they need it, and meet the other ranks, if any rank does."""
         host, planner, pipeline, items = self._host, self._planner, self._pipeline, []
         step = self._window.current if self._window.steps and not self._bad_steps.weights_are_nonfinite else None
@@ -270,16 +312,7 @@ class Engine:
             with without_full_collections():
                 items = pipeline.collect(lambda check: check.on_look(self._view, planner.scheduled))
         planner.end_step()
-        ranks = ALONE if self._steps.skips_end_of_batch_vote or host.is_accumulating() else host.ranks
-        self._steps.skips_end_of_batch_vote = False
-        try:
-            pipeline.settle(items, ranks)
-        finally:
-            self._replayer.release()
-        if self._repairer.has_trials and ranks.size == host.ranks.size:
-            pipeline.review_repairs()
-        if ranks.size > 1:
-            planner.ask_checks(self._repairer.has_trials)
+        self.meet(items, ALONE if host.is_accumulating() or not meets else host.ranks)
 
     def _finish(self, completed: bool) -> None:
         pipeline, ranks, state = self._pipeline, self._host.ranks, self._state

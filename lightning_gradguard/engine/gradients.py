@@ -67,13 +67,6 @@ def scale_left_in(host: Host, optimizer: Optimizer) -> float:
     return 1.0 if host.scaler is None or compat.was_unscaled(host.scaler, optimizer) else host.loss_scale()
 
 
-def drop(host: Host, reading: Gradients) -> None:
-    """Make the coming optimizer step do nothing."""
-    if host.scaler is not None and not compat.was_unscaled(host.scaler, reading.optimizer):
-        host.scaler.unscale_(reading.optimizer)
-    host.skip_step(reading.parameters)
-
-
 def are_averaged_over_all(host: Host, parameters: Iterable[Any]) -> bool:
     """In a sharded model, only what FSDP2 alone has sharded over all ranks is reduced in a known way."""
     if not host.can.sharded:

@@ -151,8 +151,11 @@ class Host(Protocol):
         """This rank's verdicts."""
         return read(list(map(_GRAD, parameters)), losses)
 
-    def skip_step(self, parameters: Sequence[Tensor]) -> None:
+    def skip_step(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
         """Make the coming optimizer step leave these parameters alone. Zeros would still move them."""
+        # A scaler that has not seen the gradients would raise.
+        if self.scaler is not None and not compat.was_unscaled(self.scaler, optimizer):
+            self.scaler.unscale_(optimizer)
         for parameter in parameters:
             parameter.grad = None
 

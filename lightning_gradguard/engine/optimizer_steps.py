@@ -149,7 +149,7 @@ class OptimizerSteps:
         try:
             # A rank that dropped a step by itself would leave the other replicas.
             if vote.drops_step and is_everyone:
-                gradients.drop(self.host, reading)
+                self.host.skip_step(reading.optimizer, reading.parameters)
             elif not vote.has_nonfinite_weights and UNREADABLE not in reading.verdicts:
                 if is_everyone and (is_bad_step or vote.needs_replay):
                     pipeline.replayer.gather()

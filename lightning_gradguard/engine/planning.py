@@ -89,12 +89,19 @@ class Planner:
                 self.need |= check.needs_when_picked(self.view)
         return self.is_first_step or (is_look and not clock.batches_since_step)
 
+    def may_look_soon(self) -> bool:
+        """Whether the present step or the next may get a look."""
+        is_possible = not self.replayer.is_compiled or Need.EVEN_IF_COMPILED in self.wanted
+        return self.clock.step + 1 >= self.idle_until and is_possible
+
     def look(self) -> Look | None:
         need, replayer, may_replay = self.need, self.replayer, self.view.may_replay
         is_first, self.is_first_step = self.is_first_step, False
         # The first step may crash and leave no next one to record. Its tape is enough, where one rank can play that.
         if is_first and (self.host.can.sharded or not may_replay):
             need |= Need.RECORD | Need.FOR_SYMPTOM | (Need.NOTHING if self.clock.step or may_replay else Need.NONFINITE)
+        elif is_first and not (self.view.may_rerun or self.clock.step or compiler.may_compile()):
+            need |= Need.NAN_RECORD
         # A compiled function shows only once it has run, and a mode around its first call would compile it twice.
         is_compiled = replayer.is_compiled or (is_first and Need.RECORD not in need and compiler.may_compile())
         if replayer.untraceable or (is_compiled and Need.EVEN_IF_COMPILED not in need):

@@ -27,6 +27,7 @@ _MAX_GATHERED_ELEMENTS = 500_000_000
 _FORBIDDEN = NoReplay("`replay=False` forbids the replay that would test it")
 _NOT_GATHERED = NoReplay("the sharded model cannot be gathered here for the replay that would test it")
 _NOT_TAPED = NoReplay("its operations were not recorded, and a step whose gradients are finite runs only once")
+_NO_FUNCTION = NoReplay("the step was not recorded, and that of a plain loop cannot be run again")
 _CHANGES_STATE = NoReplay("the compiled step changes the model's Python state, and so is not run again")
 
 
@@ -46,6 +47,7 @@ class Replayer:
         if part := compat.lacking_for_tracing():
             self.untraceable = f"this release of torch lacks `{part}`, without which nothing can be traced"
             self.refusal = NoReplay(self.untraceable)
+        self.may_rerun = self.refusal is None and host.can.reruns
         self._has_compiled_module, self._graphs_before = compiler.is_compiled(host.model), compiler.compiled_graphs()
         self._needs_gathering = host.can.sharded and bool(distributed.fully_sharded(host.model))
         #: The gathered value of each parameter under FSDP2 by `id`, or why there is none; None until `gather`.
@@ -82,6 +84,8 @@ class Replayer:
         """The user's step itself, at the scaler's own loss scale unless another is given."""
         if isinstance(parameters := self._parameters(), NoReplay):
             return parameters
+        if not self._host.can.reruns:
+            return _NO_FUNCTION
         if step.batch_is_lost:
             return NoReplay(f"no replay tested it, since {step.batch_is_lost}")
         assert step.rng is not None
@@ -134,12 +138,12 @@ class Replayer:
         """
         assert isinstance(step, Step)
         tape = step.look.tape if step.look else None
-        is_wanted = step.losses and (scale is None or step.batch_is_lost)
+        is_wanted = step.losses and (scale is None or step.batch_is_lost or not self.may_rerun)
         if tape and is_wanted and not (tape.is_stale or tape.is_abridged or tape.gap):
             replayed = self._watched(step, self._played(step, tape, is_pruned=False), nonfinite)
             if isinstance(replayed, Replayed):
                 return replayed
-        if is_sound and self.refusal is None and (step.state_before is None or step.state_before.has_changed()):
+        if is_sound and self.may_rerun and (step.state_before is None or step.state_before.has_changed()):
             return _NOT_TAPED if step.state_before is None else _CHANGES_STATE
         if isinstance(replay := self.rerun(step, scale), Replay):
             replay.heals_buffers = heals

@@ -1,5 +1,6 @@
 """Keeps the present step, and an earlier one only if it may have to run again."""
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_gradguard import compat
-from lightning_gradguard.checks.base.view import Position
+from lightning_gradguard.checks.base.view import Capabilities, Position
 from lightning_gradguard.compat import compiler
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.rerun_inputs import Habits, InputKeeper, Inputs
@@ -39,6 +40,14 @@ class Tee(Iterator[Any]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._source, name)
+
+
+class PartOfBatch(ABC):
+    """Stands for the batch in a loop that does not hand it over."""
+
+    @abstractmethod
+    def entries(self, step: "Step") -> list[tuple[str, Tensor]]:
+        """The tensors that are known to belong to it, with their names."""
 
 
 @dataclass(slots=True)
@@ -72,6 +81,8 @@ class Step(Inputs):
     def entries(self) -> list[tuple[str, Tensor]]:
         """Each tensor of the batch, with the expression that reaches it."""
         given = self.args[0] if self.args else None
+        if isinstance(given, PartOfBatch):
+            return given.entries(self)
         batches = [item[0] for item in given.taken] if isinstance(given, Tee) else [given]
         return [entry for batch in batches for entry in named_tensors(batch, "batch")]
 
@@ -89,15 +100,17 @@ class StepWindow:
         model: The model.
         habits: Keeps what the probes have seen.
         options: They say whether a step may have to be taken back, saved or redone.
-        may_replay: Whether a step may run again.
+        can: What the loop does.
+        may_replay: Whether a step or its tape may run again.
     """
 
-    def __init__(self, model: nn.Module, habits: Habits, options: Options, may_replay: bool) -> None:
+    def __init__(self, model: nn.Module, habits: Habits, options: Options, can: Capabilities, may_replay: bool) -> None:
         self._inputs = InputKeeper(model, habits, options.guards_weights)
+        self._sums_losses = can.sums_losses
         self._for_replay = may_replay or options.save_bad_step
         # Redoing a step needs all its batches. XLA keeps them anyway, and a look at each would cut its graph in pieces.
         is_xla = self._inputs.device is not None and self._inputs.device.type == "xla"
-        self._keeps_all = may_replay and (is_xla or options.on_nonfinite == "safe_backward")
+        self._keeps_all = may_replay and can.reruns and (is_xla or options.on_nonfinite == "safe_backward")
         self._windows = 0
         #: Whether `end_probe` is to be called once the step's forward pass is over.
         self.is_probing = False
@@ -107,7 +120,7 @@ class StepWindow:
         self.has_loss = False
         #: For each optimizer, the window of its last step, and the windows since the one before.
         self._last_windows: dict[int, tuple[int, int]] = {}
-        #: The mean of the losses since the last optimizer step, and their number. Keeping each would fragment the heap.
+        #: The loss since the last optimizer step, and the number of its parts. Keeping each would fragment the heap.
         self._mean_loss: Tensor | None = None
         self._loss_count = 0
         self.steps: deque[Step] = deque(maxlen=_MAX_WINDOW)
@@ -144,6 +157,9 @@ class StepWindow:
             self._inputs.keep(step, is_probe)
         return step
 
+    def drop_current(self) -> None:
+        self.steps.pop().end()
+
     def end_probe(self) -> None:
         self._inputs.end_probe(self.current)
 
@@ -166,11 +182,12 @@ class StepWindow:
         self._loss_count = count = self._loss_count + 1
         if (mean := self._mean_loss) is not None:
             mean, value = compat.local_part(mean).float(), compat.local_part(value).float()
-            value = mean * (1 - 1 / count) + value.to(mean.device) / count
+            value = value.to(mean.device)
+            value = mean + value if self._sums_losses else mean * (1 - 1 / count) + value / count
         self._mean_loss = value
 
     def note_optimizer_step(self, optimizer: Optimizer) -> list[Tensor]:
-        """Returns the mean of the losses since the last optimizer step, if there were any."""
+        """Returns the loss since the last optimizer step, if there was one."""
         step = self.steps[-1]
         step.optimizer_steps.append(
             (len(step.look.recorder.losses) if step.look and step.look.recorder else 0, optimizer)

@@ -10,9 +10,10 @@ from lightning_gradguard.record.graph import Call, Record, Value
 
 
 def entries_of(record: Record) -> list[Value]:
-    """The tensors of the batch. Without a batch that has names, any that is not the model's may be one."""
+    """The tensors of the batch. Unless all of those have names, any that is not the model's may be one."""
     outside = dict.fromkeys(edge.value for call in record.calls for edge in call.inputs if edge.value.call is None)
-    return [value for value in outside if value.role == "batch"] or [value for value in outside if value.role is None]
+    named = [value for value in outside if value.role == "batch"]
+    return named if named and record.has_whole_batch else [each for each in outside if each.role in ("batch", None)]
 
 
 def sample_axes(record: Record, entries: Mapping[Value, int] | None = None) -> dict[Value, int]:

@@ -204,6 +204,8 @@ class Record:
     #: Whether it has the positions of NaN and inf.
     locates_nonfinite: bool
     has_spreads: bool = False
+    #: Whether no tensor without a name can be an entry of the batch, if any has one.
+    has_whole_batch: bool = True
 
     @cached_property
     def users(self) -> Mapping[Value, tuple[tuple[Call, Edge], ...]]:

@@ -105,6 +105,7 @@ class Names:
         self.parameters: dict[int, tuple[str, nn.Module]] = {}
         self.buffers: dict[int, str] = {}
         self.batch: dict[int, str] = {}
+        self.has_whole_batch = True
         self.is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         self._addresses: dict[int, str | None] | None = None
         #: Kept alive, so that no other tensor takes their `id`. They have no memory of their own.

@@ -24,7 +24,6 @@ from lightning_gradguard.record.tape import Tape
 _WITHOUT_GRAD, _WITHOUT_GRAD_IF_NONFINITE = 500, 20_000
 # Of the tensors without a gradient that such a stretch reads, this many are told.
 _STRETCH_INPUTS = 64
-_BACKWARD = (Tensor.backward, torch.autograd.backward)
 
 
 class Look(Interceptor):
@@ -67,8 +66,9 @@ class Look(Interceptor):
         self._before = [each for each in self._listeners if type(each).before is not Listener.before]
         self._after = [each for each in self._listeners if type(each).after is not Listener.after]
 
-    def label(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Name the entries of the batch."""
+    def label(self, tensors: Iterable[tuple[str, Tensor]], is_whole: bool = True) -> None:
+        """Name the entries of the batch, or some of them."""
+        self._names.has_whole_batch = is_whole
         if self.recorder is not None or self.tape is not None:
             self._tell(lambda _: self._names.batch.update({id(tensor): name for name, tensor in tensors}))
 
@@ -125,7 +125,8 @@ class Look(Interceptor):
             result = func(*args, **kwargs)
             self._tell(lambda listener: listener.after_sharding_call(seen, result))
             return result
-        if func in _BACKWARD:
+        # Read anew, since `watch` replaces both.
+        if func is Tensor.backward or func is torch.autograd.backward:
             for loss in tensors_in(args[:1]):
                 self.at_loss(loss, seen)
                 self.at_backward(loss)

@@ -154,7 +154,8 @@ class Recorder(Listener):
         freeze([*copies.values(), *inferred])
         named = {name: tuple(copies[value] for value in values) for name, values in self._parameter_values.items()}
         facts = frozenset(self._edited), frozenset(filter(self._is_evaluated.get, named)), None, self._locates_nonfinite
-        return Record((*calls, *inferred), tuple(losses), MappingProxyType(named), *facts, self._has_spreads)
+        more = self._has_spreads, self._names.has_whole_batch
+        return Record((*calls, *inferred), tuple(losses), MappingProxyType(named), *facts, *more)
 
     def _note(self, seen: Seen, named: dict[Slot, Any], arguments: list[_Argument], result: Any) -> None:
         op, function = seen.spelling.op, seen.func.function if type(seen.func) is Routed else None

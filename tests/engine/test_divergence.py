@@ -74,7 +74,7 @@ def test_a_growing_loss_scale_is_not_part_of_the_loss_under_manual_optimization(
     model, guard = ManualNet(), GradGuard()
     fit(model, guard, steps=40, **fp16(init_scale=1.0, growth_interval=3))
     [summary] = said(coverage=True)
-    assert (guard.findings, "divergence" in summary, "not checked" in summary) == ((), True, False)
+    assert (guard.findings, "steps for divergence" in summary) == ((), True)
     assert f"the loss of optimizer 0 was {model.losses[0]:.3g} in the first step" in summary
 
 

@@ -71,6 +71,10 @@ class Capabilities:
     hides_loss_scale: bool = False
     #: Whether the user's step runs its own backward passes and optimizer steps.
     manual_optimization: bool = False
+    #: Whether the losses of one optimizer step add up to its loss, having been divided for that. Else their mean is.
+    sums_losses: bool = False
+    #: Whether the user's step is a function that can be called again.
+    reruns: bool = True
     #: Whether the loop clips the gradients, or has no option for that.
     clips_gradients: bool = False
     #: Whether the backward pass fails on a loss that has no gradient.
@@ -196,9 +200,11 @@ class View:
     terms: Terms
     patience: int
     can: Capabilities
-    #: Whether a `GradScaler` scales the loss.
-    has_scaler: bool
+    #: Whether a tape may be played, and whether the user's step may run again too.
     may_replay: bool
+    may_rerun: bool
+    #: Whether the run has to stay what it would be without the guard.
+    only_warns: bool
     #: Whether no step with NaN or inf in its gradients goes unseen.
     sees_every_nonfinite_step: bool
 
@@ -225,6 +231,8 @@ class View:
     #: What a record cannot show about the parameters, given those that are taken to have no gradient.
     circumstances: Callable[[Iterable[str]], Circumstances]
     optimizers: Callable[[], Sequence[OptimizerView]]
+    #: Whether a `GradScaler` scales the loss.
+    has_scaler: Callable[[], bool]
     #: Reading it may cost a host transfer.
     loss_scale: Callable[[], float]
     #: The warnings so far, with those of earlier fits; and those of this fit whose fault has not been seen to end.
@@ -243,6 +251,15 @@ class View:
     def has_worked(self) -> bool:
         """Whether any step of the run has given a finite gradient that is not zero."""
         return any(map(self.was_live, self.parameters()))
+
+    def way_to_the_line(self) -> str | None:
+        """Advice for a NaN in a step that has no record, if the loop cannot run a step again."""
+        if self.can.reruns:
+            return None
+        stops = self.terms.option("on_nonfinite", "raise")
+        return (
+            f"`diagnose(model, step)` on this batch names the line; {stops} stops there, with the weights still sound"
+        )
 
     def trained(self) -> list[str]:
         untrained = self.untrained()

@@ -157,13 +157,16 @@ class DeadGradients(Check[Streaks]):
 
     def _record(self, view: View) -> Need:
         need = Need.RECORD | Need.FOR_SYMPTOM
-        return need if view.may_replay and not self.state.replay_failed else need | Need.EVEN_IF_COMPILED
+        has_other_way = view.may_rerun and not self.state.replay_failed
+        # A recorded step rounds differently. Where no step can run again, each idle parameter would change the run.
+        must_stay_compiled = view.only_warns and view.may_replay and not view.can.reruns
+        return need if has_other_way or must_stay_compiled else need | Need.EVEN_IF_COMPILED
 
     def _investigated(self, view: View, dead: dict[str, int], suspects: list[str], lasting: list[str]) -> Results:
         """`lasting` are the parameters whose streak is long enough to be reported beside those of the suspects."""
         streaks, wanted = self.state, {*suspects, *lasting}
         drafts, lacks_replay = self._traced(view, dead, is_crash=False)
-        if lacks_replay and view.may_replay and not streaks.replay_failed:
+        if lacks_replay and view.may_rerun and not streaks.replay_failed:
             # Compiled code was left to a replay. Now the next real step is recorded, as with `replay=False`.
             streaks.replay_failed = True
             streaks.move(suspects, "suspect")
@@ -248,7 +251,7 @@ def _in_this_run(draft: Draft, view: View) -> Draft:
     fault = draft.traced.fault
     call = fault.paths[0][0].calls[0]
     nan = next((each for each in view.open_warnings() if each.symptom == "nonfinite"), None)
-    if fault.cause.kind == "underflow" and view.has_scaler and nan is not None:
+    if fault.cause.kind == "underflow" and view.has_scaler() and nan is not None:
         why = f"too small for the loss scale, which the NaN or inf of step {nan.step} has driven down"
         return Draft(Finding(draft.finding.symptom, "note", draft.parameters, proof=why))
     is_activation = fault.cause.kind == "saturation" and not (fault.origin or call.op.normalises or call.op.bounds)
