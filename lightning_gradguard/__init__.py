@@ -8,6 +8,7 @@ from lightning_gradguard.callbacks import monitor as _monitor
 from lightning_gradguard.callbacks import warmup as _warmup
 from lightning_gradguard.diagnosis import diagnose
 from lightning_gradguard.findings import Cause, Finding, GradientError
+from lightning_gradguard.loops.watch import watch
 from lightning_gradguard.policies import Warmup
 from lightning_gradguard.repair.blocks import safe_backward, surrogate_gradients
 from lightning_gradguard.surrogates import straight_through
@@ -30,6 +31,7 @@ __all__ = [
     "safe_backward",
     "straight_through",
     "surrogate_gradients",
+    "watch",
 ]
 _CALLBACKS = {"GradGuard": _guard, "GradientMonitor": _monitor, "DiscretizationWarmup": _warmup}
 

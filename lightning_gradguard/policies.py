@@ -85,6 +85,10 @@ class DeadPolicies:
         """Whether any of the policies does more than warn."""
         return any(policy not in ("warn", "off") for policy in self._by_glob.values())
 
+    @property
+    def counts_epochs(self) -> bool:
+        return any(isinstance(each, Warmup) and each.until_epoch is not None for each in self._by_glob.values())
+
     def to_plain(self) -> dict[str, Any]:
         return {glob: asdict(each) if isinstance(each, Warmup) else each for glob, each in self._by_glob.items()}
 

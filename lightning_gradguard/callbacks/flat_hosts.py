@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_gradguard.callbacks.lightning_host import LightningHost, is_a
+from lightning_gradguard.callbacks.lightning_host import LightningHost
 from lightning_gradguard.checks.base.view import Capabilities
 from lightning_gradguard.compat import deepspeed, distributed
+from lightning_gradguard.compat.interpreter import is_a
 from lightning_gradguard.engine.engine import Engine
 from lightning_gradguard.engine.shadow import Shadow
 from lightning_gradguard.replay.runner import do_nothing

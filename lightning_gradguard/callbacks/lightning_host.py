@@ -32,11 +32,6 @@ def _is_stock(hook: object) -> bool:
     return getattr(hook, "__qualname__", "").startswith("DataHooks.")
 
 
-def is_a(item: Any, name: str) -> bool:
-    """By the name of the class, since each Lightning package has its own."""
-    return any(kind.__name__ == name for kind in type(item).__mro__)
-
-
 class LightningHost(Host):
     """The Trainer and the module of one fit. `close` takes back whatever it has set on either."""
 

@@ -16,8 +16,8 @@ from lightning_gradguard.callbacks import internals
 from lightning_gradguard.callbacks.base import Callback
 from lightning_gradguard.callbacks.flat_hosts import host_of
 from lightning_gradguard.callbacks.guard import GradGuard
-from lightning_gradguard.callbacks.lightning_host import is_a
 from lightning_gradguard.compat import compiler
+from lightning_gradguard.compat.interpreter import is_a
 from lightning_gradguard.engine.module_stats import ModuleStats
 from lightning_gradguard.pickling.processes import Mailbox
 from lightning_gradguard.report.console import say

@@ -235,7 +235,8 @@ def _without_record(view: View, names: list[str], why: str) -> Draft:
     for batch in view.batches():
         if fault := nonfinite.held_nonfinite(view.parameters(), batch.entries()):
             return _unexplained(names, why, batch).blaming(fault)
-    draft = _unexplained(names, f"none was found in the batch or the weights, and {why}", view.batch())
+    batch_name = "the batch" if view.can.reruns else "the model's inputs"
+    draft = _unexplained(names, f"none was found in {batch_name} or the weights, and {why}", view.batch())
     return draft.amended(fix=view.way_to_the_line())
 
 

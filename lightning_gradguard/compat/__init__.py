@@ -97,6 +97,19 @@ def without_modes_of(kind: type) -> Iterator[None]:
         _set_modes(modes)
 
 
+def insert_modes(new: Sequence[TorchFunctionMode], above: Sequence[TorchFunctionMode] = ()) -> None:
+    """Put modes as low on the stack as they can go, so that a `with` block that is running still pops its own."""
+    modes = active_modes()
+    # torch asserts that the mode of the default device is the lowest.
+    lower = [at for at, mode in enumerate(modes, 1) if mode in above or type(mode).__name__ == "DeviceContext"]
+    at = max(lower, default=0)
+    _set_modes([*modes[:at], *new, *modes[at:]])
+
+
+def remove_modes(old: Sequence[TorchFunctionMode]) -> None:
+    _set_modes([mode for mode in active_modes() if mode not in old])
+
+
 def _set_modes(modes: list[TorchFunctionMode]) -> None:
     for _ in active_modes():
         _torch.overrides._pop_mode()

@@ -1,5 +1,6 @@
-"""What the guard needs of Python itself: signal handlers and threads."""
+"""What the guard needs of Python itself: signal handlers, threads and live objects."""
 
+import gc
 import signal
 import sys
 import threading
@@ -7,7 +8,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 
 def _is_from_signal_handler(error: BaseException) -> bool:
@@ -44,6 +47,16 @@ class SharedSwitch:
                 self._users -= 1
                 if not self._users:
                     self._stack.close()
+
+
+def is_a(item: Any, name: str) -> bool:
+    """By the name of the class, which needs no import, and holds for either Lightning package."""
+    return any(kind.__name__ == name for kind in type(item).__mro__)
+
+
+def instances_of(kind: type[_T]) -> list[_T]:
+    """All that are alive. It walks the heap, which takes some hundredths of a second."""
+    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
 
 
 def frames_of_other_threads() -> list[FrameType]:

@@ -35,6 +35,7 @@ _LET_THROUGH = "not skipped: NaN reaches the weights with this step, so later ch
 _LEFT = "left to {}, which has its own check for such steps; the guard will say so if the weights turn to NaN"
 _NOT_DROPPED = "{} did not drop the step: NaN has reached the weights, so later checkpoints are spoilt"
 _MADE_SAFE = "repaired: unused elements now add exactly zero to the gradient here, and this step"
+_NO_FUNCTION = "that of a plain loop cannot be run again"
 _LBFGS = "LBFGS moves the weights between the gradients of one step, so a step cannot be skipped"
 
 
@@ -62,6 +63,9 @@ class BadSteps:
     _left_at: int = 0
 
     def start(self) -> None:
+        if self.options.save_bad_step and not self.host.can.reruns:
+            stops = self.host.terms.option("on_nonfinite", "raise")
+            self.reporter.say_once(f"no bad step will be saved, since {_NO_FUNCTION}; {stops} stops at its batch")
         if not any(isinstance(optimizer, LBFGS) for optimizer in self.host.optimizers):
             return
         if self.options.on_nonfinite == "skip":
@@ -114,7 +118,7 @@ class BadSteps:
 
     def save(self, finding: Finding, loss_scale: float) -> None:
         """Write the batch that the finding names, on the rank that it names. A failure costs a warning."""
-        if not self.options.save_bad_step or self.state.has_saved_bad_step:
+        if not (self.options.save_bad_step and self.host.can.reruns) or self.state.has_saved_bad_step:
             return
         # Also when it fails, since a later step is no longer the first.
         self.state.has_saved_bad_step = True

@@ -230,19 +230,10 @@ class Engine:
             self._repairer.patcher.end_step()
         release_graphs()
 
-    def meet(self, items: list[Item], ranks: Ranks) -> None:
-        """Decide about the items, and publish what is pending if these are all the ranks. Each must call it."""
-        host, planner, pipeline = self._host, self._planner, self._pipeline
-        ranks = ALONE if self._steps.skips_end_of_batch_vote else ranks
-        self._steps.skips_end_of_batch_vote = False
-        try:
-            pipeline.settle(items, ranks)
-        finally:
-            self._replayer.release()
-        if self._repairer.has_trials and ranks.size == host.ranks.size:
-            pipeline.review_repairs()
-        if ranks.size > 1:
-            planner.ask_checks(self._repairer.has_trials)
+    def meet_after_optimizer_step(self) -> None:
+        """In the place of `end_step`, for a rank whose step goes on while another's may be over."""
+        with suspended():
+            self._meet([], self._host.ranks)
 
     def on_error(self, error: BaseException) -> None:
         """The fit is ending with this error."""
@@ -256,7 +247,7 @@ class Engine:
         self._replayer.release()
         release_graphs()
         try:
-            if not self._planner.is_first_step:
+            if not self._planner.is_first_step or (completed and not self._clock.step):
                 self._finish(completed)
         finally:
             self._repairer.close()
@@ -312,7 +303,21 @@ class Engine:
             with without_full_collections():
                 items = pipeline.collect(lambda check: check.on_look(self._view, planner.scheduled))
         planner.end_step()
-        self.meet(items, ALONE if host.is_accumulating() or not meets else host.ranks)
+        self._meet(items, ALONE if host.is_accumulating() or not meets else host.ranks)
+
+    def _meet(self, items: list[Item], ranks: Ranks) -> None:
+        """Decide about the items, and publish what is pending if these are all the ranks. Each must call it."""
+        host, planner, pipeline = self._host, self._planner, self._pipeline
+        ranks = ALONE if self._steps.skips_end_of_batch_vote else ranks
+        self._steps.skips_end_of_batch_vote = False
+        try:
+            pipeline.settle(items, ranks)
+        finally:
+            self._replayer.release()
+        if self._repairer.has_trials and ranks.size == host.ranks.size:
+            pipeline.review_repairs()
+        if ranks.size > 1:
+            planner.ask_checks(self._repairer.has_trials)
 
     def _finish(self, completed: bool) -> None:
         pipeline, ranks, state = self._pipeline, self._host.ranks, self._state

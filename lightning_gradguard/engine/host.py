@@ -80,7 +80,9 @@ class Host(Protocol):
         """A function that runs the forward and backward pass of a kept step, with the loop itself disconnected.
 
         It has to reach the user's code through the same frames as the real step, since they are part of a site's name.
+        It is not asked for unless `can.reruns`.
         """
+        raise NotImplementedError
 
     @property
     def position(self) -> Position:

@@ -91,8 +91,8 @@ class Planner:
 
     def may_look_soon(self) -> bool:
         """Whether the present step or the next may get a look."""
-        is_possible = not self.replayer.is_compiled or Need.EVEN_IF_COMPILED in self.wanted
-        return self.clock.step + 1 >= self.idle_until and is_possible
+        is_due = self.clock.step + 1 >= self.clock.next_record or bool(self.wanted & (Need.RECORD | Need.GLANCE))
+        return is_due or self.is_first_step
 
     def look(self) -> Look | None:
         need, replayer, may_replay = self.need, self.replayer, self.view.may_replay

@@ -90,6 +90,9 @@ class Interceptor(TorchFunctionMode):
         """Sees, and may replace, a loss just before its backward pass."""
         return loss
 
+    def expect_region(self) -> None:
+        """A checkpoint is about to ask which interceptors are active."""
+
     def follows(self, region: Region) -> bool:
         """Whether to be active again when the region is recomputed."""
         return True
@@ -118,6 +121,17 @@ def intercepting(interceptors: Sequence[Interceptor]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def standing(interceptors: Sequence[Interceptor], sees_first: bool = False) -> Iterator[None]:
+    """Like `intercepting`, for a time that does not nest with the user's own blocks, or with other interceptors'."""
+    with _entry_points_replaced():
+        compat.insert_modes(interceptors, _active() if sees_first else ())
+        try:
+            yield
+        finally:
+            compat.remove_modes(interceptors)
+
+
 def suspended() -> AbstractContextManager[None]:
     """For the guard's own work in the middle of a step, which is no part of that step."""
     return compat.without_modes_of(Interceptor)
@@ -130,6 +144,12 @@ def _is_transformed() -> bool:
 
 def _active() -> list[Interceptor]:
     return [mode for mode in compat.active_modes() if isinstance(mode, Interceptor)]
+
+
+def _active_in_region() -> list[Interceptor]:
+    for interceptor in _active():
+        interceptor.expect_region()
+    return _active()
 
 
 def _followed(function: Callable[..., Any], region: Region, interceptors: list[Interceptor]) -> Callable[..., Any]:
@@ -145,8 +165,7 @@ def _followed(function: Callable[..., Any], region: Region, interceptors: list[I
 
 
 def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
-    interceptors = _active()
-    if function is not CheckpointFunction or not interceptors:
+    if function is not CheckpointFunction or not (interceptors := _active_in_region()):
         return Routed(function.__name__, partial(compat.raw_apply, function), function)(*args, **kwargs)
     with compat.without_modes():
         joined = torch.is_grad_enabled() and any(torch.is_tensor(arg) and arg.requires_grad for arg in args)
@@ -163,7 +182,7 @@ def _following_recomputation(generator: Callable[..., Any]) -> Callable[..., Any
     def start(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # torch runs the first pass itself, while this generator waits.
         with ExitStack() as stack:
-            if interceptors := _active():
+            if interceptors := _active_in_region():
                 place = interceptors[-1].locator.here()
                 function = _followed(function, Region(place, reentrant=False, recomputing=True), interceptors)
                 for interceptor in interceptors:

@@ -37,10 +37,12 @@ _DEEPSPEED_LOOP = re.compile(
     r"/deepspeed/(accelerator|comm|utils|runtime(?!/(activation_checkpointing/|pipe/|zero/(linear|tiling)\.py)))/"
 )
 _MARK = re.compile(r"#\s*gradguard:\s*ignore\s*(#.*)?$", re.MULTILINE)
-_FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
+_FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "accelerate")
 #: The modules that have been met, and the files of those that are the user's.
 _MODULES: set[str] = set()
 _USER_FILES: set[str] = set()
+#: The frames that hold a loop which is being watched. No place reaches above one.
+LOOP_FRAMES: list[FrameType] = []
 
 
 @dataclass(eq=False)
@@ -145,7 +147,7 @@ class Locator:
             elif code is anchored.__code__:
                 outer = frame.f_locals["outer"]
                 break
-            frame = frame.f_back
+            frame = None if frame in LOOP_FRAMES else frame.f_back
         if outer is not None and module is None and not spots:
             return outer
         key = (module, inside, outer, *positions)
@@ -211,6 +213,11 @@ def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
 
 
+def is_of_framework(file: str) -> bool:
+    roots = [os.path.dirname(sys.modules[name].__file__ or "?") + os.sep for name in _FRAMEWORKS if name in sys.modules]
+    return file.startswith(tuple(roots))
+
+
 @cache
 def is_user_file(file: str) -> bool:
     return not (file.startswith((_OURS, _TORCH, _STDLIB, "<frozen")) or is_installed(file))
@@ -227,8 +234,7 @@ def _is_plumbing(file: str) -> bool:
         return True
     if is_torch_file(file):
         return not file.startswith(_TORCH_MODELS) or file == compat.MODULE_CALL.co_filename
-    roots = [os.path.dirname(sys.modules[name].__file__ or "?") + os.sep for name in _FRAMEWORKS if name in sys.modules]
-    return file.startswith((_OURS, *roots)) or (file.startswith(_STDLIB) and not is_installed(file))
+    return is_ours(file) or is_of_framework(file) or (file.startswith(_STDLIB) and not is_installed(file))
 
 
 def _absolute(file: str) -> str:

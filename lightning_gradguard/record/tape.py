@@ -18,7 +18,7 @@ from lightning_gradguard.nested import substituted, tensors_in
 from lightning_gradguard.record.intercept import Region, Routed
 from lightning_gradguard.record.listener import Listener, Names, Seen
 from lightning_gradguard.record.ops import Op
-from lightning_gradguard.record.places import Place, is_ours
+from lightning_gradguard.record.places import Place, is_of_framework, is_ours
 from lightning_gradguard.record.spellings import written_by
 from lightning_gradguard.record.streams import Streams, with_own_stream
 from lightning_gradguard.record.walk import walk
@@ -132,11 +132,12 @@ class Tape(Listener):
         op, in_place, _ = seen.spelling
         if op.name in ("grad", "_base") or self._is_about_gradients(seen):
             return None
-        if op.name == "register_hook" and not is_ours(
-            getattr(getattr(seen.args[1], "__code__", None), "co_filename", "")
-        ):
-            self.gap = _HOOKS
-            return None
+        if op.name == "register_hook":
+            file = getattr(getattr(getattr(seen.args[1], "func", seen.args[1]), "__code__", None), "co_filename", "")
+            # Fabric hooks a model's outputs only to check who starts the backward pass.
+            self.gap = self.gap if is_ours(file) or is_of_framework(file) else _HOOKS
+            if not is_ours(file):
+                return None
         while self._freed:
             self._spend(self._freed.pop())
         entry = self._entry(seen.func, seen.args, seen.kwargs, seen.place)

@@ -5,6 +5,7 @@ one snapshot, as a whole. Whatever is in neither happens twice.
 """
 
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -25,6 +26,18 @@ from lightning_gradguard.replay.write_barrier import WriteBarrier
 
 _T = TypeVar("_T")
 _OPENED = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+
+
+class _Running(threading.local):
+    shields = 0
+
+
+_RUNNING = _Running()
+
+
+def is_replaying() -> bool:
+    """Whether this thread is in a replay, or in `diagnose`."""
+    return _RUNNING.shields > 0
 
 
 class RefusedError(Exception):
@@ -70,12 +83,15 @@ class Shield:
 
     def run(self, function: Callable[[], _T]) -> _T:
         with deferred_signals(), suspended(), compiler.mode_flags_kept():
+            outer = _RUNNING.shields
             try:
+                _RUNNING.shields = outer + 1
                 try:
                     return self._run(function)
                 finally:
                     self.undo.roll_back()
             finally:
+                _RUNNING.shields = outer
                 # For an interrupt that came just as the first rollback began.
                 self.undo.roll_back()
 

@@ -113,9 +113,13 @@ class Loader(NamedTuple):
     def of(cls, loader: object) -> "Loader":
         if not isinstance(loader, DataLoader):
             return cls()
-        sampler = getattr(loader.batch_sampler, "sampler", None)
+        return cls.of_sampler(loader.batch_sampler)._replace(stacks=loader.collate_fn is default_collate)
+
+    @classmethod
+    def of_sampler(cls, batch_sampler: object) -> "Loader":
+        sampler = getattr(batch_sampler, "sampler", None)
         shuffles = isinstance(sampler, RandomSampler) or getattr(sampler, "shuffle", None) is True
-        return cls(getattr(loader.batch_sampler, "batch_size", None), loader.collate_fn is default_collate, shuffles)
+        return cls(getattr(batch_sampler, "batch_size", None), shuffles=shuffles)
 
 
 class Gradients(NamedTuple):

@@ -1,0 +1,252 @@
+"""Cuts a loop of the user's own into batches, and calls the engine at each point of one.
+
+A batch begins where the model is first used for training. It ends when every optimizer has stepped, or when, after a
+backward pass, the loop comes round to the line at which it began.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from types import FrameType
+from typing import Any
+from weakref import WeakSet
+
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_gradguard import compat
+from lightning_gradguard.compat import compiler, loops
+from lightning_gradguard.engine.engine import Engine
+from lightning_gradguard.loops.host import LoopHost
+from lightning_gradguard.loops.inputs import ModuleInputs
+from lightning_gradguard.loops.openings import NO_INPUTS, Openings
+from lightning_gradguard.loops.taps import Proceed, Tap, tapped
+from lightning_gradguard.loops.wrappers import inner_optimizer
+from lightning_gradguard.record.graph_release import without_full_collections
+from lightning_gradguard.record.intercept import standing
+from lightning_gradguard.record.places import is_ours
+
+# A batch whose first line never comes again, such as a trial run before the loop, ends after this many backward passes.
+_MOST_PASSES = 64
+_FOLLOWERS: "WeakSet[Follower]" = WeakSet()
+
+
+class Stopped(SystemExit):
+    """The policy `"stop"` leaves the loop. No `except Exception` catches it, and a script that it ends exits with 0."""
+
+
+@dataclass
+class _Batch:
+    """`opener` is the module or the function with which it began, if that was seen, and `lines` is the stack there."""
+
+    opener: object
+    lines: list[int]
+    #: Takes the interceptors off again, if there are any.
+    interception: ExitStack | None
+    #: Whether its module was in eval mode, so that this may turn out to be a validation with gradients on.
+    may_be_evaluation: bool
+    passes: int = 0
+    stepped: list[Optimizer] = field(default_factory=list)
+
+
+class Follower(Tap):
+    """Follows the loop from when it is made until `detach`."""
+
+    def __init__(self, host: LoopHost, engine: Engine) -> None:
+        super().__init__()
+        self._host, self._engine = host, engine
+        self._batch: _Batch | None = None
+        #: Whether steps are seen to call the model, so that a backward pass without such a call is another model's.
+        self._sees_calls = False
+        #: The calls of `step` that are running.
+        self._steps = 0
+        self._openings = Openings(host.model, self.hears, self.at_opening)
+        self._installed = stack = ExitStack()
+        stack.enter_context(tapped(self))
+        stack.callback(self._openings.close)
+        for optimizer in host.optimizers:
+            stack.enter_context(optimizer.register_step_pre_hook(compiler.never_compiled(self.before_step)))
+            stack.enter_context(optimizer.register_step_post_hook(compiler.never_compiled(self._after_step)))
+        _FOLLOWERS.add(self)
+
+    def detach(self) -> None:
+        """Take everything off torch, and leave the engine as it is."""
+        _FOLLOWERS.discard(self)
+        self.is_busy = True
+        with self._installed:
+            self._stop_intercepting()
+
+    def drop_unfinished(self) -> None:
+        """The loop is over, and a batch without a backward pass was none."""
+        if self._batch is not None and not (self._batch.passes or self._batch.stepped):
+            self._drop()
+
+    def wait(self) -> None:
+        """Get ready for the next batch."""
+        if self._host.must_stop:
+            raise Stopped(0)
+        if self._engine.is_compiled():
+            # A hook or a mode would change what is compiled, so the next batch has to begin right away.
+            self._openings.listen(for_modules=False)
+            if self._batch is None:
+                self.busy_with(self._begin, None, NO_INPUTS)
+        else:
+            self._openings.listen(True, for_parameters=self._engine.may_intercept_soon())
+
+    def at_opening(self, opener: object, inputs: ModuleInputs) -> None:
+        batch = self._batch
+        if batch is not None:
+            if opener is not batch.opener or self._steps:
+                return
+            if batch.may_be_evaluation and not batch.passes and isinstance(opener, nn.Module) and opener.training:
+                self.busy_with(self._drop)
+            elif batch.passes and _lines() == batch.lines:
+                self.busy_with(self._end, False)
+            else:
+                return
+        if self._host.must_stop:
+            raise Stopped(0)
+        self._sees_calls |= isinstance(opener, nn.Module)
+        self.busy_with(self._begin, opener, inputs)
+
+    @override
+    def backward(self, losses: list[Tensor], proceed: Proceed) -> Any:
+        if self._batch is None and self._sees_calls and not self._engine.is_compiled():
+            return self.busy_with(proceed)
+        batch = self.busy_with(self._batch_of_backward)
+        batch.passes += 1
+        for loss in losses:
+            self.busy_with(self._engine.before_backward, loss)
+        result = self.busy_with(proceed)
+        if batch.passes >= _MOST_PASSES and not self._steps:
+            self.busy_with(self._end, False)
+        self.wait()
+        return result
+
+    @override
+    def scale(self, scaler: GradScaler, proceed: Proceed) -> Any:
+        if self._batch is not None or not self._sees_calls:
+            self._host.scaler = scaler
+        return proceed()
+
+    @override
+    def scaler_step(self, scaler: GradScaler, optimizer: Any, proceed: Proceed) -> Any:
+        """A scaler leaves out the optimizer's step, and with it the hooks, if a gradient is not finite."""
+        own = inner_optimizer(optimizer)
+        if own not in self._host.optimizers:
+            return proceed()
+        self._host.scaler = scaler
+        if not (loops.unscales_by_itself(optimizer) or compat.was_unscaled(scaler, optimizer)):
+            scaler.unscale_(optimizer)
+        self.busy_with(self._check, own)
+        result = self.busy_with(proceed)
+        self._stepped(own)
+        return result
+
+    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An optimizer's hook. A step with a closure is checked each time that has run."""
+        if not self.hears():
+            return None
+        # A step that has raised never got to its second hook.
+        self._steps = self._steps + 1 if self._steps and loops.running_optimizer_steps() > 1 else 1
+        if self._steps > 1:
+            return None
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": partial(self._checked_after, kwargs["closure"], optimizer)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], partial(self._checked_after, args[1], optimizer), *args[2:]), kwargs
+        self.busy_with(self._check, optimizer)
+        return None
+
+    def _checked_after(self, closure: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        compiler.never_compiled(self.busy_with)(self._check, optimizer)
+        return loss
+
+    def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._steps and self.hears():
+            self._steps -= 1
+            if not self._steps:
+                self._stepped(optimizer)
+
+    def _check(self, optimizer: Optimizer) -> None:
+        self._host.check_ranks()
+        if self._batch is None:
+            self._begin(None, NO_INPUTS)
+        self._engine.before_optimizer_step(optimizer)
+
+    def _stepped(self, optimizer: Optimizer) -> None:
+        """Where a batch ends is each rank's own guess. They meet after each optimizer step, which they do share."""
+        host, batch = self._host, self._batch
+        if batch is not None:
+            is_repeat = optimizer in batch.stepped
+            batch.stepped.append(optimizer)
+        if batch is not None and (is_repeat or len(batch.stepped) == len(host.optimizers)):
+            self.busy_with(self._end, True)
+        elif host.ranks.size > 1:
+            self.busy_with(self._engine.meet_after_optimizer_step)
+        self.wait()
+
+    def _batch_of_backward(self) -> _Batch:
+        """Where no opening is seen, the backward passes themselves show the loop coming round."""
+        batch = self._batch
+        if batch is not None and batch.opener is None and batch.interception is None and not self._steps:
+            if not batch.passes:
+                batch.lines = _lines()
+            elif batch.lines == _lines():
+                self._end(False)
+        if self._batch is None:
+            self._begin(None, NO_INPUTS)
+        assert self._batch is not None
+        return self._batch
+
+    def _begin(self, opener: object, inputs: ModuleInputs) -> None:
+        may_be_evaluation = isinstance(opener, nn.Module) and not opener.training
+        self._openings.listen(for_modules=may_be_evaluation)
+        self._batch = _Batch(opener, _lines(), None, may_be_evaluation)
+        if interceptors := self._engine.begin_step((inputs,)):
+            self._batch.interception = stack = ExitStack()
+            for context in (self._engine.eager_if_repaired(), without_full_collections(), standing(interceptors)):
+                stack.enter_context(context)
+
+    def _end(self, meets: bool) -> None:
+        self._stop_intercepting()
+        self._batch = None
+        self._engine.leave_step()
+        self._engine.end_step(meets)
+        self._host.batches += 1
+
+    def _drop(self) -> None:
+        self._stop_intercepting()
+        self._batch = None
+        self._engine.drop_step()
+
+    def _stop_intercepting(self) -> None:
+        if self._batch is not None and self._batch.interception is not None:
+            self._batch.interception.close()
+
+
+def _lines() -> list[int]:
+    """The line of each frame on the stack. Python changes an instruction's offset as it specializes the code."""
+    frame: FrameType | None = sys._getframe(1)
+    lines = []
+    while frame is not None:
+        if not is_ours(frame.f_code.co_filename):
+            lines.append(frame.f_lineno)
+        frame = frame.f_back
+    return lines
+
+
+def _detach_all() -> None:
+    """A DataLoader's worker is a copy of the process, with whatever was installed at that moment."""
+    for follower in list(_FOLLOWERS):
+        follower.detach()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_detach_all)

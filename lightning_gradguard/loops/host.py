@@ -1,0 +1,116 @@
+"""A model and its optimizers as the engine's `Host`, for a loop whose step makes its own backward pass."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_gradguard import compat
+from lightning_gradguard.checks.base.view import Capabilities, Loader, Position, Scheduler, Terms
+from lightning_gradguard.compat import interpreter, loops
+from lightning_gradguard.engine.host import ALONE, Host, Ranks
+from lightning_gradguard.engine.process_group import GroupRanks, has_process_group
+from lightning_gradguard.engine.state import GuardState
+from lightning_gradguard.loops.wrappers import inner_model
+from lightning_gradguard.replay.rng import disturbed_by_rewinding
+
+# Wrapping the model has just brought the ranks together. One that is later than this is taken to have no guard.
+_SECONDS_APART = 20.0
+
+
+class ModuleHost(Host):
+    """What `watch` and Hugging Face's Trainer have in common. Where there are several ranks, each must make one."""
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], log_dir: str | None) -> None:
+        self.model, self._optimizers, self._log_dir = model, optimizers, log_dir
+        #: Whether a policy has asked for the end of the loop.
+        self.must_stop = False
+        is_sharded = any(map(compat.is_sharded, model.parameters()))
+        self._replicas = _replicas_in(model)
+        self.ddp = next((each for each in self._replicas if inner_model(each) is model), None)
+        if has_process_group() and (ranks := GroupRanks(_device_of(model))).size > 1:
+            is_shared = is_sharded or any(each.process_group.size() == ranks.size for each in self._replicas)
+            self.ranks = ranks if is_shared and ranks.all_reach("start", _SECONDS_APART) else ALONE
+        self.can = Capabilities(
+            sharded=is_sharded,
+            sharded_gradients=is_sharded,
+            manual_optimization=True,
+            sums_losses=True,
+            # The guard cannot tell, and must not propose what is already the case.
+            clips_gradients=True,
+            fixed_graph=any(each.static_graph for each in self._replicas),
+            replay_disturbs=disturbed_by_rewinding(model),
+        )
+
+    @property
+    @override
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._optimizers
+
+    @override
+    def log_folder(self) -> str | None:
+        return self._log_dir
+
+    @override
+    def scheduler_of(self, optimizer: Optimizer) -> Scheduler | None:
+        # Every scheduler of torch's that can reach zero leaves this key in the groups.
+        return Scheduler("scheduler", None) if "initial_lr" in optimizer.param_groups[0] else None
+
+    @override
+    def stop(self) -> None:
+        self.must_stop = True
+
+
+class LoopHost(ModuleHost):
+    """A loop of the user's own, which has no epochs and no count but the guard's."""
+
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], log_dir: str | None, terms: Terms, state: GuardState
+    ) -> None:
+        super().__init__(model, optimizers, log_dir)
+        self.can = replace(self.can, reruns=False, counts_epochs=False)
+        self.terms, self.state = terms, state
+        #: The batches that are over.
+        self.batches = 0
+        self._loader: Loader | None = None
+
+    @property
+    @override
+    def position(self) -> Position:
+        return Position(0, self.state.clock.step, self.batches)
+
+    @override
+    def loader(self) -> Loader:
+        if self._loader is None:
+            # The search takes time, and only these layers can run along the wrong axis.
+            is_needed = any(isinstance(each, (nn.RNNBase, nn.MultiheadAttention)) for each in self.model.modules())
+            running = set(map(Loader.of_sampler, loops.running_batch_samplers())) if is_needed else set()
+            self._loader = running.pop() if len(running) == 1 else Loader()
+        return self._loader
+
+    def check_ranks(self, are_gone: bool = False) -> None:
+        """Do without collectives from now on, if the other ranks may not answer."""
+        if self.ranks.size == 1:
+            return
+        if are_gone or not has_process_group():
+            # They have agreed on the findings so far, so one is enough to speak.
+            rank, self.ranks = self.ranks.rank, Ranks()
+            self.ranks.rank = rank
+        elif any(map(loops.allows_uneven_inputs, self._replicas)):
+            self.ranks = ALONE
+
+
+def _replicas_in(model: nn.Module) -> list[DistributedDataParallel]:
+    """The user may have given the module inside DDP's wrapper."""
+    if not has_process_group():
+        return []
+    own = set(model.modules())
+    return [each for each in interpreter.instances_of(DistributedDataParallel) if not own.isdisjoint(each.modules())]
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))

@@ -1,0 +1,49 @@
+"""What can be known of a batch in a loop that does not hand it over."""
+
+import ast
+import inspect
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from typing_extensions import override
+
+from lightning_gradguard import compat
+from lightning_gradguard.engine.steps import PartOfBatch, Step
+from lightning_gradguard.nested import named_tensors
+from lightning_gradguard.record import source
+from lightning_gradguard.record.places import LOOP_FRAMES, is_user_file
+
+
+class ModuleInputs(PartOfBatch):
+    """The arguments of the first module that a step calls, under the names that its `forward` has for them."""
+
+    def __init__(self, module: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._module, self._args, self._kwargs = module, args, kwargs
+
+    @override
+    def entries(self, step: Step) -> list[tuple[str, Tensor]]:
+        code = getattr(inspect.unwrap(getattr(type(self._module), "forward", len)), "__code__", None)
+        names = code.co_varnames[1 : code.co_argcount] if code else ()
+        given = {names[at] if at < len(names) else f"args[{at}]": arg for at, arg in enumerate(self._args)}
+        items = [*given.items(), *self._kwargs.items()]
+        with compat.unobserved():
+            # The targets are no argument. Reading a frame's variables keeps them alive, so only a NaN is worth it.
+            if not (step.is_over or all(loss.isfinite().all() for loss in step.losses)):
+                items = [*_loop_variables(), *items]
+            return [entry for name, item in items for entry in named_tensors(item, name) if entry[1].is_leaf]
+
+
+def _loop_variables() -> Iterator[tuple[str, Any]]:
+    """Those of the innermost `for` statement that the user's code is in."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        nodes = (
+            source.enclosing(source.Spot(frame.f_code, frame.f_lasti)) if is_user_file(frame.f_code.co_filename) else ()
+        )
+        if loops := [node for node in nodes if isinstance(node, ast.For)]:
+            names = [node.id for node in ast.walk(loops[-1].target) if isinstance(node, ast.Name)]
+            yield from ((name, frame.f_locals.get(name)) for name in names)
+        if loops or frame in LOOP_FRAMES:
+            return

@@ -1,0 +1,144 @@
+"""`watch`: the guard as a context manager around a loop of the user's own."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from typing_extensions import Self
+
+from lightning_gradguard.checks.base.view import Terms, as_argument
+from lightning_gradguard.engine.engine import Engine
+from lightning_gradguard.engine.options import Options
+from lightning_gradguard.engine.process_group import has_process_group
+from lightning_gradguard.engine.reporter import begin_anew_in
+from lightning_gradguard.engine.state import GuardState
+from lightning_gradguard.findings import Finding
+from lightning_gradguard.loops.follower import Follower, Stopped
+from lightning_gradguard.loops.host import LoopHost
+from lightning_gradguard.loops.wrappers import as_one_model, as_optimizers, flat_library
+from lightning_gradguard.record.places import LOOP_FRAMES
+from lightning_gradguard.report.console import say
+
+_TERMS = Terms(
+    option=as_argument("watch(..., {})"),
+    optimizers="the optimizers that `watch` was given",
+    where_optimizers_are_made="that `watch` is given",
+    no_step_seen="none of the optimizers that `watch` was given has stepped inside its block, on its thread",
+)
+
+
+def watch(
+    model: nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module],
+    optimizers: Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer],
+    log_dir: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> "Watch":
+    """Guard the training loop in a `with` block: a plain one, or one that uses Fabric or accelerate.
+
+    The loop needs no edit, and with the default policies its results stay the same. None of its Python runs twice, so
+    the line of a NaN is named only if that step was being recorded. `"stop"` leaves the block, and the code after it
+    runs. Nothing stays installed afterwards.
+
+    Args:
+        model: The model, or several. It may be wrapped by DDP, `torch.compile`, Fabric or accelerate.
+        optimizers: Its optimizer, or all of them.
+        log_dir: The folder for the findings, the patch and the page. Without one, no file is written.
+        **options: Those of `GradGuard`. A `Warmup` needs `until_step`, since the guard sees no epochs here.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Linear(3, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> with watch(model, optimizer) as guard:
+        ...     for x in torch.randn(8, 16, 3):
+        ...         optimizer.zero_grad()
+        ...         (model(x).sign() - 3).square().mean().backward()
+        ...         optimizer.step()
+        >>> [finding.cause.op for finding in guard.findings]
+        ['sign']
+    """
+    if not isinstance(log_dir, (str, os.PathLike, type(None))):
+        raise TypeError(f"`log_dir` must be a path, got {log_dir!r:.80}; give several optimizers as one list")
+    folder = None if log_dir is None else os.fspath(log_dir)
+    return Watch(as_one_model(model), as_optimizers(optimizers), folder, Options(**options), _TERMS)
+
+
+class Watch:
+    """What `watch` returns. It may be entered again, and then goes on from where it was."""
+
+    def __init__(
+        self, model: nn.Module, optimizers: list[Optimizer], log_dir: str | None, options: Options, terms: Terms
+    ) -> None:
+        if options.on_dead.counts_epochs or options.on_partial.counts_epochs:
+            raise ValueError("`watch` sees no epochs, so its `Warmup` needs `until_step`, got `until_epoch`")
+        self._model, self._optimizers, self._log_dir = model, optimizers, log_dir
+        self._options, self._terms, self._state = options, terms, GuardState()
+        self._running: tuple[LoopHost, Engine, Follower] | None = None
+        self._entered: ExitStack | None = None
+
+    @property
+    def findings(self) -> Sequence[Finding]:
+        """The warnings and notes so far, oldest first. Under DDP they are the same on every rank."""
+        return self._state.log.findings
+
+    def state_dict(self) -> dict[str, Any]:
+        """The findings, the repairs and the counts as plain data, for a checkpoint."""
+        return self._state.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint. Call it before the first step, inside the block or before it."""
+        state, running = GuardState.from_state_dict(state_dict), self._running
+        self._close(None, completed=False)
+        self._state = state
+        if running is not None:
+            self._start(running[0])
+
+    def __enter__(self) -> Self:
+        if self._entered is not None:
+            raise RuntimeError("this `watch` is running already; enter it once, around the whole loop")
+        is_new = not (self._state.clock.step or self.findings)
+        if self._log_dir is not None and is_new and not (has_process_group() and dist.get_rank()):
+            begin_anew_in(self._log_dir)
+        with ExitStack() as stack:
+            LOOP_FRAMES.append(frame := sys._getframe(1))
+            stack.callback(LOOP_FRAMES.remove, frame)
+            if library := flat_library(list(self._model.modules())):
+                say(f"GradGuard: nothing is checked, since the guard follows {library} only under Lightning's Trainer")
+            else:
+                self._start(LoopHost(self._model, self._optimizers, self._log_dir, self._terms, self._state))
+            self._entered = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        entered, self._entered = self._entered, None
+        is_stopped = isinstance(error, Stopped) and self._running is not None and self._running[0].must_stop
+        with entered or ExitStack():
+            self._close(None if is_stopped else error, completed=error is None or is_stopped)
+        return is_stopped
+
+    def _start(self, host: LoopHost) -> None:
+        host.state = self._state
+        engine = Engine(host, self._options, self._state)
+        engine.start()
+        self._running = host, engine, (follower := Follower(host, engine))
+        follower.wait()
+
+    def _close(self, error: BaseException | None, completed: bool) -> None:
+        if self._running is None:
+            return
+        (host, engine, follower), self._running = self._running, None
+        follower.detach()
+        host.check_ranks()
+        try:
+            if error is None:
+                follower.drop_unfinished()
+            else:
+                engine.on_error(error)
+        finally:
+            engine.close(completed)

@@ -1,0 +1,56 @@
+"""Finds the model and the optimizers inside what the user has given, and inside the wrappers of libraries."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_gradguard.compat.interpreter import is_a
+
+# Those of Fabric and accelerate, of SAM, and of Lookahead.
+_INNER_OPTIMIZERS = ("optimizer", "base_optimizer", "_base_optimizer")
+
+
+def inner_model(model: nn.Module) -> nn.Module:
+    """The module whose parameters have the names that its author gave them."""
+    wrapper: Any = model
+    if isinstance(model, (DistributedDataParallel, DataParallel)) or is_a(model, "_FabricModule"):
+        return inner_model(wrapper.module)
+    return inner_model(next(model.children())) if is_a(model, "OptimizedModule") else model
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The optimizer that takes the step, and whose hooks run."""
+    for name in _INNER_OPTIMIZERS:
+        if isinstance(inner := getattr(optimizer, name, None), Optimizer) and inner is not optimizer:
+            return inner_optimizer(inner)
+    return optimizer
+
+
+def as_one_model(given: Any) -> nn.Module:
+    if isinstance(given, nn.Module):
+        return inner_model(given)
+    parts = given if isinstance(given, Mapping) else dict(enumerate(given)) if isinstance(given, Sequence) else {}
+    if not parts or not all(isinstance(part, nn.Module) for part in parts.values()):
+        raise TypeError(f"`model` must be a torch.nn.Module, or a list or dict of them, got {given!r:.80}")
+    whole = nn.Module()
+    for name, part in parts.items():
+        whole.add_module(str(name), inner_model(part))
+    return whole
+
+
+def as_optimizers(given: Any) -> list[Optimizer]:
+    parts = given.values() if isinstance(given, Mapping) else given if isinstance(given, Sequence) else [given]
+    optimizers = list(dict.fromkeys(map(inner_optimizer, parts)))
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        raise TypeError(f"`optimizers` must be a torch.optim.Optimizer, or a list or dict of them, got {given!r:.80}")
+    return optimizers
+
+
+def flat_library(modules: Sequence[nn.Module]) -> str | None:
+    """The library among these that keeps the gradients in flat parameters of its own."""
+    libraries = {"DeepSpeedEngine": "DeepSpeed", "FullyShardedDataParallel": "FSDP1"}
+    kinds = {base.__name__ for kind in set(map(type, modules)) for base in kind.__mro__}
+    return next((library for name, library in libraries.items() if name in kinds), None)
