@@ -74,13 +74,21 @@ class Callback(_Root):
 
     on_after_optimizer_step = on_after_setup
 
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        """Only Hugging Face's Trainer calls these. The second comes first for a callback that is added later."""
+        raise TypeError(
+            f"{self._public_name} is for Lightning's Trainer. For Hugging Face's there is "
+            "`lightning_gradguard.transformers.GradGuardCallback`, which has the options of GradGuard"
+        )
+
+    on_train_begin = on_init_end
+
     def _refuse(self) -> None:
         if not self._has_refused:
             self._has_refused = True
             say(
                 f"{self._public_name}: this callback watches nothing and changes nothing here, since it needs a "
-                "Trainer and Fabric has none. To check a step of your own loop, call "
-                "`lightning_gradguard.diagnose(model, step)`"
+                "Trainer and Fabric has none. Put your loop in `with lightning_gradguard.watch(model, optimizer):`"
             )
 
     def _pickled(self) -> dict[str, Any]:

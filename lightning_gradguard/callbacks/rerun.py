@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gradguard import compat
 from lightning_gradguard.callbacks import internals
 from lightning_gradguard.callbacks.base import lightning_of
 from lightning_gradguard.engine.host import Rerun
@@ -44,10 +43,8 @@ class TrainingStepRerun:
         shield.undo.set_item(attributes, internals.TOGGLED, {})
         for parameter, required in self._toggled.items():
             shield.stand_ins.of(parameter).requires_grad_(required)
-        for real, stand_in in shield.stand_ins.pairs():
-            if self._how.for_use and stand_in.requires_grad:
-                for hook in compat.gradient_hooks(real):
-                    stand_in.register_hook(hook)
+        if self._how.for_use:
+            shield.stand_ins.copy_gradient_hooks()
 
     def _backward(self, run: Run, loss: Tensor, scale: float, *args: Any, **kwargs: Any) -> None:
         run.backward(loss, scale, *args, **kwargs)

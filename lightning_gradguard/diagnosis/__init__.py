@@ -38,7 +38,7 @@ def diagnose(
     Args:
         model: The model. Each of its parameters that requires grad is checked.
         step: Takes no arguments and returns the loss. Or the path of a step that `save_bad_step=True` wrote, which is
-            then run on `model`, a LightningModule of the same class, with the saved weights.
+            then run on `model`, which is of the same class as the one that was trained, with the saved weights.
         ignore: A glob or globs on the names of parameters that are never reported.
         disable: A kind or kinds of cause that are never reported.
 

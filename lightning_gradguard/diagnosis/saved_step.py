@@ -1,6 +1,6 @@
-"""The host that runs a step from `save_bad_step` on a LightningModule, with no Trainer."""
+"""The host that runs a step from `save_bad_step` on a LightningModule or a model of Hugging Face's, with no Trainer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from types import SimpleNamespace
@@ -18,6 +18,11 @@ from lightning_gradguard.nested import loss_of, map_tensors, named_tensors
 from lightning_gradguard.replay.runner import CaughtUp, Run, do_nothing, stopping_after
 from lightning_gradguard.replay.stand_ins import InertOptimizer
 
+_NO_LOSS = (
+    "the model returns no loss for the saved batch. If a Trainer's `compute_loss` made it, load the weights and the "
+    "batch with `torch.load`, and give `diagnose` a function"
+)
+
 
 class SavedStep(Host):
     """A loop of one step. Inside `installed`, the model has the weights and the modes that were saved."""
@@ -25,7 +30,8 @@ class SavedStep(Host):
     model: Any
 
     def __init__(self, model: nn.Module, saved: BadStep) -> None:
-        if not hasattr(model, "training_step"):
+        is_for_keywords = bool(saved.args) and isinstance(saved.args[0], Mapping)
+        if not (hasattr(model, "training_step") or is_for_keywords):
             raise TypeError(f"a saved step needs the LightningModule that made it, got a {type(model).__name__}")
         self.model, self._saved = model, saved
         self._tensors = compat.parameters_by_name(model) | compat.buffers_by_name(model)
@@ -63,13 +69,19 @@ class SavedStep(Host):
         args = map_tensors(saved.args, lambda tensor: tensor.to(self.device))
         for batch in [item[0] for item in args] if saved.takes_iterator else args[:1]:
             run.label(named_tensors(batch, "batch"))
-        self._connect(run)
+        if is_lightning := hasattr(model, "training_step"):
+            self._connect(run)
+            step = partial(model.training_step, *([iter(args)] if saved.takes_iterator else args))
+        else:
+            step = partial(model, **args[0])
         autocast = torch.autocast(self.device.type, saved.autocast) if saved.autocast else nullcontext()
-        step = partial(model.training_step, *([iter(args)] if saved.takes_iterator else args))
         with suppress(CaughtUp):
             with autocast:
-                loss = loss_of(run.forward(step))
-            if not saved.optimizers and loss is not None:
+                output = run.forward(step)
+            loss = loss_of(output[0] if type(output) is tuple and not is_lightning else output)
+            if not is_lightning and (loss is None or loss.numel() != 1):
+                raise TypeError(_NO_LOSS)
+            if loss is not None and not (is_lightning and saved.optimizers):
                 run.backward(loss, saved.loss_scale)
 
     def _connect(self, run: Run) -> None:

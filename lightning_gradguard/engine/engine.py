@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -43,6 +44,9 @@ from lightning_gradguard.verdicts import NONFINITE, read
 from lightning_gradguard.weights import find_copies, find_sharded_copies, fingerprints
 
 _CAPTURED = "the steps in a CUDA graph", "nothing can be read while that is captured or replayed"
+#: The engines of this process whose fit has begun and not ended, and what to call before one begins.
+RUNNING: "WeakSet[Engine]" = WeakSet()
+BEFORE_START: list[Callable[[], None]] = []
 
 
 class Engine:
@@ -105,6 +109,9 @@ class Engine:
     def start(self) -> None:
         """The fit begins."""
         host, names = self._host, self._index.by_name
+        for listener in BEFORE_START:
+            listener()
+        RUNNING.add(self)
         remember_user_source()
         self._bad_steps.start()
         self._state.log.reopen(self._repairer.is_in_force)
@@ -243,6 +250,7 @@ class Engine:
             self._repairer.warn_if_repair_may_have_crashed(error)
 
     def close(self, completed: bool) -> None:
+        RUNNING.discard(self)
         self._window.clear()
         self._replayer.release()
         release_graphs()

@@ -82,7 +82,7 @@ class Host(Protocol):
         It has to reach the user's code through the same frames as the real step, since they are part of a site's name.
         It is not asked for unless `can.reruns`.
         """
-        raise NotImplementedError
+        raise RuntimeError(f"{type(self).__name__} cannot run a step again")
 
     @property
     def position(self) -> Position:

@@ -13,15 +13,15 @@ from torch.optim import Optimizer
 from typing_extensions import Self
 
 from lightning_gradguard.checks.base.view import Terms, as_argument
-from lightning_gradguard.engine.engine import Engine
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.process_group import has_process_group
 from lightning_gradguard.engine.reporter import begin_anew_in
 from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.findings import Finding
-from lightning_gradguard.loops.follower import Follower, Stopped
+from lightning_gradguard.loops.follower import Stopped
+from lightning_gradguard.loops.guarding import Guarding
 from lightning_gradguard.loops.host import LoopHost
-from lightning_gradguard.loops.wrappers import as_one_model, as_optimizers, flat_library
+from lightning_gradguard.loops.wrappers import NOT_FOLLOWED, as_one_model, as_optimizers, flat_library
 from lightning_gradguard.record.places import LOOP_FRAMES
 from lightning_gradguard.report.console import say
 
@@ -66,20 +66,18 @@ def watch(
     if not isinstance(log_dir, (str, os.PathLike, type(None))):
         raise TypeError(f"`log_dir` must be a path, got {log_dir!r:.80}; give several optimizers as one list")
     folder = None if log_dir is None else os.fspath(log_dir)
-    return Watch(as_one_model(model), as_optimizers(optimizers), folder, Options(**options), _TERMS)
+    return Watch(as_one_model(model), as_optimizers(optimizers), folder, Options(**options))
 
 
 class Watch:
     """What `watch` returns. It may be entered again, and then goes on from where it was."""
 
-    def __init__(
-        self, model: nn.Module, optimizers: list[Optimizer], log_dir: str | None, options: Options, terms: Terms
-    ) -> None:
+    def __init__(self, model: nn.Module, optimizers: list[Optimizer], log_dir: str | None, options: Options) -> None:
         if options.on_dead.counts_epochs or options.on_partial.counts_epochs:
             raise ValueError("`watch` sees no epochs, so its `Warmup` needs `until_step`, got `until_epoch`")
         self._model, self._optimizers, self._log_dir = model, optimizers, log_dir
-        self._options, self._terms, self._state = options, terms, GuardState()
-        self._running: tuple[LoopHost, Engine, Follower] | None = None
+        self._options, self._state = options, GuardState()
+        self._running: Guarding | None = None
         self._entered: ExitStack | None = None
 
     @property
@@ -93,11 +91,11 @@ class Watch:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a checkpoint. Call it before the first step, inside the block or before it."""
-        state, running = GuardState.from_state_dict(state_dict), self._running
-        self._close(None, completed=False)
-        self._state = state
-        if running is not None:
-            self._start(running[0])
+        self._state = GuardState.from_state_dict(state_dict)
+        if (running := self._running) is not None:
+            running.close(None, completed=False)
+            running.host.state = self._state
+            self._running = Guarding(running.host, self._options)
 
     def __enter__(self) -> Self:
         if self._entered is not None:
@@ -109,36 +107,17 @@ class Watch:
             LOOP_FRAMES.append(frame := sys._getframe(1))
             stack.callback(LOOP_FRAMES.remove, frame)
             if library := flat_library(list(self._model.modules())):
-                say(f"GradGuard: nothing is checked, since the guard follows {library} only under Lightning's Trainer")
+                say(NOT_FOLLOWED.format(library))
             else:
-                self._start(LoopHost(self._model, self._optimizers, self._log_dir, self._terms, self._state))
+                host = LoopHost(self._model, self._optimizers, self._log_dir, _TERMS, self._state)
+                self._running = Guarding(host, self._options)
             self._entered = stack.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        entered, self._entered = self._entered, None
-        is_stopped = isinstance(error, Stopped) and self._running is not None and self._running[0].must_stop
+        running, entered, self._running, self._entered = self._running, self._entered, None, None
+        is_stopped = isinstance(error, Stopped) and running is not None and running.host.must_stop
         with entered or ExitStack():
-            self._close(None if is_stopped else error, completed=error is None or is_stopped)
+            if running is not None:
+                running.close(None if is_stopped else error, completed=error is None or is_stopped)
         return is_stopped
-
-    def _start(self, host: LoopHost) -> None:
-        host.state = self._state
-        engine = Engine(host, self._options, self._state)
-        engine.start()
-        self._running = host, engine, (follower := Follower(host, engine))
-        follower.wait()
-
-    def _close(self, error: BaseException | None, completed: bool) -> None:
-        if self._running is None:
-            return
-        (host, engine, follower), self._running = self._running, None
-        follower.detach()
-        host.check_ranks()
-        try:
-            if error is None:
-                follower.drop_unfinished()
-            else:
-                engine.on_error(error)
-        finally:
-            engine.close(completed)

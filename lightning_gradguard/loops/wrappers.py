@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 
 from lightning_gradguard.compat.interpreter import is_a
 
+#: For the answer of `flat_library`.
+NOT_FOLLOWED = "GradGuard: nothing is checked, since the guard follows {} only under Lightning's Trainer"
 # Those of Fabric and accelerate, of SAM, and of Lookahead.
 _INNER_OPTIMIZERS = ("optimizer", "base_optimizer", "_base_optimizer")
 

@@ -67,9 +67,12 @@ class StandIns(Interceptor):
                 self._pairs[id(tensor)] = tensor, self._new(tensor)
         return self._pairs[id(tensor)][1]
 
-    def pairs(self) -> list[tuple[Tensor, Tensor]]:
-        """Each real tensor with its stand-in."""
-        return list(self._pairs.values())
+    def copy_gradient_hooks(self) -> None:
+        """Gradients that are to be used have to pass the user's own hooks."""
+        for real, stand_in in self._pairs.values():
+            if stand_in.requires_grad:
+                for hook in compat.gradient_hooks(real):
+                    stand_in.register_hook(hook)
 
     def reading(self, stand_ins: list[Tensor]) -> Reading:
         """The verdicts on their gradients.

@@ -1,0 +1,27 @@
+"""The guard while it follows one loop, from its start to its closing summary."""
+
+from lightning_gradguard.engine.engine import Engine
+from lightning_gradguard.engine.options import Options
+from lightning_gradguard.loops.follower import Follower
+from lightning_gradguard.loops.host import LoopHost
+
+
+class Guarding:
+    """It begins when it is made."""
+
+    def __init__(self, host: LoopHost, options: Options) -> None:
+        self.host, self._engine = host, Engine(host, options, host.state)
+        self._engine.start()
+        self.follower = Follower(host, self._engine)
+        self.follower.wait()
+
+    def close(self, error: BaseException | None, completed: bool) -> None:
+        self.follower.detach()
+        self.host.check_ranks()
+        try:
+            if error is None:
+                self.follower.drop_unfinished()
+            else:
+                self._engine.on_error(error)
+        finally:
+            self._engine.close(completed)

@@ -1,0 +1,172 @@
+"""The guard for Hugging Face's Trainer. Importing this module imports `transformers`."""
+
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from transformers import Trainer, TrainerCallback
+from typing_extensions import override
+
+from lightning_gradguard.engine.engine import Engine
+from lightning_gradguard.engine.options import Options, signature_of
+from lightning_gradguard.engine.reporter import begin_anew_in
+from lightning_gradguard.engine.shadow import Shadow
+from lightning_gradguard.engine.state import GuardState
+from lightning_gradguard.findings import Finding
+from lightning_gradguard.loops.taps import Proceed, Tap, tapped
+from lightning_gradguard.pickling.processes import LastModel
+from lightning_gradguard.report.console import say
+from lightning_gradguard.stored import damage_reported
+from lightning_gradguard.transformers.host import TrainerHost, refusal
+
+__all__ = ["GradGuardCallback"]
+_PICKLE_VERSION = 1
+# Under the name of the class, the Trainer could swap this callback for a new one, and the user's would stay empty.
+_STATE_KEY = "lightning_gradguard"
+
+
+class GradGuardCallback(TrainerCallback):
+    """`GradGuard` for `transformers.Trainer`, with the same options and findings.
+
+    It checks the gradients before the Trainer clips them. Its files go into `output_dir`, and its state into each
+    checkpoint's `trainer_state.json`, from which `resume_from_checkpoint` restores it.
+    """
+
+    @signature_of(Options.__init__)
+    def __init__(self, **options: Any) -> None:
+        self._begin(Options(**options), GuardState())
+
+    def _begin(self, options: Options, state: GuardState) -> None:
+        self._options, self._state, self._model = options, state, LastModel()
+        self._fit: _Fit | None = None
+
+    @property
+    def findings(self) -> Sequence[Finding]:
+        """The warnings and notes so far, oldest first, the same on every rank."""
+        return self._state.log.findings
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {"version": _PICKLE_VERSION, "options": self._options.to_plain(), "state": self._state.state_dict()}
+        others = vars(self).keys() - {"_options", "_state", "_model", "_fit"}
+        return {_STATE_KEY: own, **{name: vars(self)[name] for name in others}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name in state.keys() - {_STATE_KEY}:
+            setattr(self, name, state[name])
+        with damage_reported("GradGuardCallback", own := state[_STATE_KEY], _PICKLE_VERSION):
+            self._begin(Options(**own["options"]), GuardState.from_state_dict(own["state"]))
+
+    def setup(self, *args: Any, **kwargs: Any) -> None:
+        """Only Lightning calls this, as its first hook."""
+        raise TypeError("GradGuardCallback is for Hugging Face's Trainer. Give Lightning's a `GradGuard()` instead")
+
+    def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
+        """Only Fabric calls this."""
+        raise TypeError("GradGuardCallback is for Hugging Face's Trainer. Put your loop in `watch(model, optimizer)`")
+
+    @override
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._fit is not None:
+            self._fit.close(completed=False)
+        self._fit, trainer = None, _calling_trainer()
+        if message := refusal(trainer):
+            say(message)
+            return
+        if self._model.is_replaced_by(trainer.model):
+            self._state = GuardState()
+        if _STATE_KEY in state.stateful_callbacks:
+            self._state = GuardState.from_state_dict(state.stateful_callbacks[_STATE_KEY])
+        if state.is_world_process_zero and not (state.global_step or self.findings):
+            begin_anew_in(str(args.output_dir))
+        self._fit = _Fit(TrainerHost(trainer, kwargs.get("train_dataloader")), self._options, self._state)
+
+    @override
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._fit is not None:
+            self._fit.host.begin_epoch()
+
+    @override
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._fit is not None:
+            self._fit.host.skip_if_asked()
+
+    @override
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._fit is not None:
+            self._fit.end_batch()
+            control.should_training_stop |= self._fit.host.must_stop
+
+    @override
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        fit, self._fit = self._fit, None
+        if fit is not None:
+            fit.close(completed=True)
+
+
+class _Fit(Tap):
+    """One call of `train`. The Trainer has no hook for an error, so torch is changed only inside a `training_step`."""
+
+    def __init__(self, host: TrainerHost, options: Options, state: GuardState) -> None:
+        super().__init__()
+        self.host, self._state, self._engine = host, state, Engine(host, options, state)
+        self._engine.start()
+        self._is_open, self._undo, trainer = True, ExitStack(), host.trainer
+        self._undo.callback(Shadow(trainer, "training_step", self._training_step).remove)
+        saving = partial(self._with_state, trainer.state.save_to_json)
+        self._undo.callback(Shadow(trainer.state, "save_to_json", saving).remove)
+
+    @override
+    def backward(self, losses: list[Tensor], proceed: Proceed) -> Any:
+        for loss in losses:
+            self.busy_with(self._engine.before_backward, loss)
+        return self.busy_with(proceed)
+
+    def end_batch(self) -> None:
+        with self._closed_on_error():
+            self._engine.end_step()
+        self.host.batch_idx += 1
+
+    def close(self, completed: bool) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._undo.close()
+            self._engine.close(completed)
+            self.host.trainer.state.stateful_callbacks[_STATE_KEY] = self._state.state_dict()
+
+    def _training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        host, engine = self.host, self._engine
+        with self._closed_on_error():
+            with tapped(self):
+                loss = engine.run_step(partial(host.training_step, model, **kwargs), (inputs, *args))
+            if host.is_accumulating():
+                self.end_batch()
+            else:
+                # The Trainer's own hook comes after clipping, which spreads a NaN and would miss a step that is redone.
+                engine.before_optimizer_step(host.optimizers[0])
+        return loss
+
+    def _with_state(self, save: Any, *args: Any, **kwargs: Any) -> Any:
+        self.host.trainer.state.stateful_callbacks[_STATE_KEY] = self._state.state_dict()
+        return save(*args, **kwargs)
+
+    @contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            try:
+                if self._is_open:
+                    self._engine.on_error(error)
+            finally:
+                self.close(completed=False)
+            raise
+
+
+def _calling_trainer() -> Trainer:
+    """A callback is given the Trainer's parts, but not the Trainer."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next(owner for owner in owners if isinstance(owner, Trainer))

@@ -1,0 +1,115 @@
+"""Hugging Face's Trainer as the engine's `Host`. Its `training_step` is the step, backward pass included."""
+
+from collections.abc import Callable, Sequence, Sized
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_gradguard.checks.base.view import Loader, Position, Scheduler, Terms, as_argument
+from lightning_gradguard.engine.host import Host, Rerun
+from lightning_gradguard.engine.steps import Step
+from lightning_gradguard.loops.host import ModuleHost
+from lightning_gradguard.loops.wrappers import NOT_FOLLOWED, flat_library, inner_model, inner_optimizer
+from lightning_gradguard.nested import named_tensors, shallow_copy
+from lightning_gradguard.replay.runner import Run, do_nothing
+
+
+def refusal(trainer: Any) -> str | None:
+    """The message for a set-up in which nothing can be checked."""
+    if library := flat_library(list(trainer.model_wrapped.modules())):
+        return NOT_FOLLOWED.format(library)
+    if (name := str(getattr(trainer.args.optim, "value", trainer.args.optim))).endswith(("lomo", "layerwise")):
+        return f"GradGuard: nothing is checked, since `{name}` updates the weights during the backward pass"
+    return None
+
+
+class TrainerHost(ModuleHost):
+    """One call of the Trainer's `train`."""
+
+    terms = Terms(
+        option=as_argument("GradGuardCallback({})"),
+        optimizers="the Trainer's optimizer",
+        where_optimizers_are_made="before `train` is called",
+        clipping="pass `max_grad_norm=1.0` to the TrainingArguments",
+        mixed_precision="load the weights in float32, and pass `bf16=True` to the TrainingArguments",
+        count_schedule="give it `num_training_steps` for all of them",
+        find_unused="`ddp_find_unused_parameters=True`",
+        no_step_seen="the Trainer took no optimizer step after a call of its `training_step`",
+    )
+
+    def __init__(self, trainer: Any, loader: Any) -> None:
+        super().__init__(inner_model(trainer.model), [inner_optimizer(trainer.optimizer)], str(trainer.args.output_dir))
+        self.trainer, self._loader, self.training_step = trainer, loader, trainer.training_step
+        scaler = trainer.accelerator.scaler
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        autocast = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(trainer.accelerator.mixed_precision)
+        self.can = replace(self.can, clips_gradients=bool(trainer.args.max_grad_norm), autocast=autocast)
+        self.batch_idx = 0
+        self._to_skip: Callable[[], None] | None = None
+
+    def begin_epoch(self) -> None:
+        """A run may resume in the middle of one."""
+        self.batch_idx = 0
+        with suppress(TypeError):  # A stream has no length.
+            self.batch_idx = round((self.trainer.state.epoch or 0) % 1 * len(self._loader))
+
+    def skip_if_asked(self) -> None:
+        """The Trainer has unscaled and clipped the gradients, and is about to step."""
+        to_skip, self._to_skip = self._to_skip, None
+        if to_skip is not None:
+            to_skip()
+
+    @property
+    @override
+    def position(self) -> Position:
+        state = self.trainer.state
+        return Position(int(state.epoch or 0), state.global_step, self.batch_idx)
+
+    @override
+    def rerun(self, step: Step, how: Rerun) -> Callable[[Run], None]:
+        return partial(self._run_again, step, how)
+
+    @override
+    def loop_state(self) -> Sequence[object]:
+        # A data set may be a list, and too long to put back.
+        return [SimpleNamespace(**{name: item for name, item in vars(self.trainer).items() if "dataset" not in name})]
+
+    @override
+    def loader(self) -> Loader:
+        return Loader(self.trainer.args.train_batch_size, shuffles=isinstance(self.trainer.train_dataset, Sized))
+
+    @override
+    def scheduler_of(self, optimizer: Optimizer) -> Scheduler | None:
+        return Scheduler(type(self.trainer.lr_scheduler).__name__, "step")
+
+    @override
+    def is_accumulating(self) -> bool:
+        return not self.trainer.accelerator.sync_gradients
+
+    @override
+    def skip_step(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
+        self._to_skip = partial(Host.skip_step, self, optimizer, parameters)
+
+    def _run_again(self, step: Step, how: Rerun, run: Run) -> None:
+        accelerator, undo = self.trainer.accelerator, run.shield.undo
+
+        def backward(loss: Tensor, **kwargs: Any) -> None:
+            run.backward(loss / accelerator.gradient_accumulation_steps, how.loss_scale, **kwargs)
+
+        undo.add(partial(vars(self.trainer).update, dict(vars(self.trainer))))
+        undo.set_item(vars(accelerator), "backward", backward)
+        undo.set_item(vars(self.trainer), "log", do_nothing)
+        for name, item in step.attributes.items():
+            undo.set_item(vars(self.model), name, item)
+        if how.for_use:
+            run.shield.stand_ins.copy_gradient_hooks()
+        inputs = shallow_copy(step.args[0])
+        run.label(named_tensors(inputs, "batch"))
+        run.forward(partial(self.training_step, self.model, inputs, *step.args[1:]))
