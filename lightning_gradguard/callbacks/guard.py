@@ -86,7 +86,7 @@ class GradGuard(Callback):
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._close(completed=False)
-        host = host_of(trainer, pl_module)
+        host = self._host_of(trainer, pl_module)
         engine = Engine(host, self._options, self._state, self._post, self._listeners)
         if host.can.manual_optimization:
             # These then run inside `training_step`, where the compiler would trace them.
@@ -147,6 +147,9 @@ class GradGuard(Callback):
     def _restore(self, pickled: dict[str, Any]) -> None:
         self._begin(Options(**pickled["options"]), Mailbox(pickled["mailbox"]), LastModel(pickled["model"]))
         self._state = GuardState.from_state_dict(pickled["state"])
+
+    def _host_of(self, trainer: Any, model: Any) -> LightningHost:
+        return host_of(trainer, model)
 
     def _close(self, completed: bool) -> None:
         engine, self._engine = self._engine, None

@@ -36,6 +36,8 @@ class LightningHost(Host):
     """The Trainer and the module of one fit. `close` takes back whatever it has set on either."""
 
     model: Any
+    #: A log folder in the place of the logger's.
+    log_dir: str | None = None
     own_attributes = internals.OWN_ATTRIBUTES
     terms = Terms(
         optimizers="Lightning's optimizers",
@@ -103,6 +105,8 @@ class LightningHost(Host):
 
     @override
     def log_folder(self) -> str | None:
+        if self.log_dir is not None:
+            return self.log_dir
         folder = None
         if self.ranks.rank == 0 and (logger := self.trainer.logger) is not None and not self.trainer.fast_dev_run:
             folder = getattr(logger, "log_dir", None)

@@ -1,17 +1,38 @@
 """The command `gradguard`."""
 
 import argparse
+import inspect
 import io
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from lightning_gradguard.command.report import report
+from lightning_gradguard.command.run import run
+from lightning_gradguard.command.settings import flag_of
+from lightning_gradguard.engine.options import Options
+
+_OPTIONS = inspect.signature(Options).parameters
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
     parser = argparse.ArgumentParser("gradguard", description="Find out why a PyTorch model does not learn.")
     commands = parser.add_subparsers(required=True, dest="command")
+    running = commands.add_parser(
+        "run",
+        help="run a training script under the guard, with no edit",
+        description="Run a training script under the guard. The exit status is the script's. "
+        "The other options are those of GradGuard, and stand before the script.",
+        allow_abbrev=False,
+    )
+    running.add_argument("--log-dir", metavar="DIR", default="gradguard_logs", help="default: %(default)s")
+    for name, parameter in _OPTIONS.items():
+        running.add_argument(flag_of(name), default=argparse.SUPPRESS, **_how_to_read(parameter))
+    running.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    running.add_argument(
+        "script", nargs=argparse.PARSER, metavar="script.py", help="the script, followed by its own arguments"
+    )
     reading = commands.add_parser(
         "report",
         help="print a run's findings and summary",
@@ -20,6 +41,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     reading.add_argument("folder", metavar="DIR", help="a log folder, a folder above several, or a findings file")
     given = parser.parse_args(arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    return report(given.folder)
+    if given.command == "report":
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        return report(given.folder)
+    options = {name: value for name, value in vars(given).items() if name in _OPTIONS}
+    try:
+        run(given.script, given.is_module, given.log_dir, options)
+    except (ValueError, OSError) as error:
+        running.error(str(error))
+
+
+def _how_to_read(parameter: inspect.Parameter) -> dict[str, Any]:
+    default = parameter.default
+    if isinstance(default, bool):
+        return {"action": argparse.BooleanOptionalAction}
+    if isinstance(default, tuple):
+        return {"action": "append", "help": "may be given several times"}
+    return {
+        "metavar": "N" if isinstance(default, int) else "POLICY",
+        "type": type(default),
+        "help": f"default: {default}",
+    }

@@ -1,0 +1,35 @@
+"""`gradguard run`: becomes the Python that runs the script, so that its arguments, signals and status are its own.
+
+The environment has each Python process below it load `startup/sitecustomize.py`.
+"""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lightning_gradguard.command.settings import Settings
+from lightning_gradguard.engine.options import Options
+from lightning_gradguard.engine.reporter import begin_anew_in
+from lightning_gradguard.report import jsonl
+
+_STARTUP = Path(__file__).parent / "startup"
+
+
+def run(script: list[str], is_module: bool, log_dir: str, options: dict[str, Any]) -> NoReturn:
+    """`script` is its path, and then its arguments. A bad option raises before anything has run."""
+    Options(**options)
+    script = script[script[0] == "--" :]
+    if not (is_module or os.path.exists(script[0])):
+        raise FileNotFoundError(f"there is no script {script[0]!r}; give the path of a Python file, without `python`")
+    # The script may change its directory.
+    log_dir = log_dir if "://" in log_dir else os.path.abspath(log_dir)
+    # A launcher may start the command once for each rank.
+    is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "NODE_RANK", "SLURM_PROCID"))
+    if is_first:
+        begin_anew_in(log_dir)
+    is_local = "://" not in log_dir
+    settings = Settings(log_dir, options, os.getpid() * (is_first and is_local), f"{log_dir}/{jsonl.SUMMARY_NAME}")
+    paths = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | settings.as_environment() | {"PYTHONPATH": paths}
+    os.execve(sys.executable, [sys.executable, *["-m"] * is_module, *script], environment)

@@ -1,0 +1,126 @@
+"""Puts `watch` around the loops of a script that does not mention it."""
+
+import multiprocessing.util
+import os
+import sys
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+
+from lightning_gradguard.checks.base.view import Terms
+from lightning_gradguard.command.discovery import model_of, parameters_of
+from lightning_gradguard.command.settings import as_flags, settings
+from lightning_gradguard.compat import compiler, interpreter, loops
+from lightning_gradguard.engine import engine
+from lightning_gradguard.engine.options import Options
+from lightning_gradguard.engine.state import GuardState
+from lightning_gradguard.loops.guarding import Guarding
+from lightning_gradguard.loops.host import LoopHost
+from lightning_gradguard.loops.inputs import ModuleInputs
+from lightning_gradguard.loops.openings import is_training_call
+from lightning_gradguard.loops.wrappers import NOT_FOLLOWED, flat_library, inner_optimizer
+from lightning_gradguard.replay.shield import is_replaying
+from lightning_gradguard.report.console import say
+
+_TERMS = Terms(option=as_flags, optimizers="the script's optimizers")
+# A script that makes an optimizer for each step would pay for a search of the heap in each.
+_MOST_LOOPS = 50
+
+
+class ScriptWatcher:
+    """Is told of each new optimizer of this process.
+
+    A new loop begins when a module that a new optimizer trains is called, or when an optimizer steps that is not being
+    watched. It lasts until the next one begins, a guard of the script's own does, or the process ends.
+    """
+
+    def __init__(self) -> None:
+        self._hook: RemovableHandle | None = None
+        self._forget()
+        register_optimizer_step_post_hook(compiler.never_compiled(self._after_step))
+        engine.BEFORE_START.append(self._end)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._new: list[weakref.ref[Optimizer]] = []
+        self._running: Guarding | None = None
+        #: That of the last loop.
+        self._state: GuardState | None = None
+        self._loops = 0
+
+    def note(self, optimizer: Optimizer) -> None:
+        if self._is_wanted():
+            self._new = [*(each for each in self._new if each() is not None), weakref.ref(optimizer)]
+            # Compiled code would trace the hook, so there the first step goes unseen.
+            if self._hook is None and not compiler.may_compile():
+                self._hook = register_module_forward_pre_hook(self._before_module)
+
+    def _is_wanted(self) -> bool:
+        has_other_guard = len(engine.RUNNING) > (self._running is not None)
+        return self._loops <= _MOST_LOOPS and not (has_other_guard or is_replaying())
+
+    def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling() or is_replaying() or not is_training_call(module):
+            return
+        if not (new := self._unwatched()) or not self._is_wanted():
+            self._stop_waiting()
+        elif not set(map(id, module.parameters())).isdisjoint(map(id, parameters_of(new))):
+            self._begin(new)
+            if self._running is not None:
+                keywords = loops.keywords_of_module_call(sys._getframe())
+                self._running.follower.at_opening(module, ModuleInputs(module, args, keywords))
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        watched = self._running.host.optimizers if self._running else []
+        if optimizer in watched or not self._is_wanted() or loops.running_optimizer_steps() > 1:
+            return
+        if (own := inner_optimizer(optimizer)) not in watched:
+            new = self._unwatched()
+            self._begin(new if own in new else [*watched, own])
+
+    def _unwatched(self) -> list[Optimizer]:
+        return list(dict.fromkeys(inner_optimizer(each) for ref in self._new if (each := ref()) is not None))
+
+    def _stop_waiting(self) -> None:
+        self._new = []
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
+    def _begin(self, optimizers: list[Optimizer]) -> None:
+        self._stop_waiting()
+        self._end()
+        self._loops += 1
+        modules, given, state = interpreter.instances_of(nn.Module), settings(), GuardState()
+        if library := flat_library(modules):
+            self._loops = _MOST_LOOPS + 1
+            say(NOT_FOLLOWED.format(library))
+        elif self._loops > _MOST_LOOPS:
+            say(f"GradGuard: the script has begun {_MOST_LOOPS} loops with new optimizers, and no later one is checked")
+        elif given is not None:
+            if self._state is None:
+                # Unlike `atexit`, it also runs in a worker of `multiprocessing`.
+                multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
+            else:
+                # The loops share one folder, whose page is to show the findings of all.
+                state.log, state.edits = self._state.log, self._state.edits
+            self._state = state
+            host = LoopHost(model_of(optimizers, modules), optimizers, given.log_dir, _TERMS, state)
+            self._running = Guarding(host, Options(**given.options))
+
+    def _end(self, error: BaseException | None = None) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            running.host.check_ranks(are_gone=True)
+            running.close(error, completed=error is None)
+
+    def _at_exit(self) -> None:
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        self._end(None if isinstance(error, SystemExit) and not error.code else error)
