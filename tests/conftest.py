@@ -1,8 +1,10 @@
 import logging
 import os
+import re
 
 import pytest
 import torch
+from case_runs import loaded
 from conformance.backends import XLA_VARIABLES
 from training import is_coverage
 
@@ -28,6 +30,14 @@ def said(caplog):
         return [message for message in logged if is_coverage(message) == coverage]
 
     return messages
+
+
+@pytest.fixture
+def case(request):
+    path = request.param
+    for library in re.findall(r'"(\w+)"', "".join(re.findall(r"^REQUIRES = .*", path.read_text(), re.MULTILINE))):
+        pytest.importorskip(library)
+    return loaded(path)
 
 
 def _devices():

@@ -27,6 +27,7 @@ _STEPS_AFTER_FAULT = 25
 _NOT_REPRODUCED = "a replay of the step did not reproduce it"
 _NEEDS_OTHER_RANKS = "one rank cannot replay the step exactly, since that needs the values of the others"
 _EARLIER_BATCH = "the step's earlier batches were not kept; the next steps are recorded in case it comes again"
+_IN_PART = "this is from a second call of the model on the same inputs, with the mean of its outputs as the loss"
 _HELPFUL = {"masked_nonfinite": ("on_nonfinite", "safe_backward"), "nonfinite_input": ("on_nonfinite", "skip")}
 # A healthy scale hovers within a few halvings of the highest that has worked.
 _SUSPICIOUS_FALL = 16
@@ -210,6 +211,11 @@ class NonFiniteGradients(Check[State]):
             no_replay = step
             if (record := batch.record()) is not None and record.locates_nonfinite:
                 drafts += _explained(record, batch, names)
+            elif (part := view.replayed_in_part(batch, scale, heals)) is not None:
+                spoilt = part.with_verdict(NONFINITE, gradients.names)
+                # Otherwise the stand-in has used something that the real loss does not.
+                if set(spoilt) <= set(gradients.with_verdict(NONFINITE)):
+                    drafts += (replace(draft, detail=_IN_PART) for draft in _explained(part.record, batch, spoilt))
         drafts = [draft for draft in drafts if view.reportable(draft.parameters)]
         if no_replay is not None:
             if not any(draft.finding.cause for draft in drafts):

@@ -37,6 +37,7 @@ CHECKPOINT_GENERATOR += "_impl" if hasattr(torch.utils.checkpoint, f"{CHECKPOINT
 #: The `autograd.Function` through which a module calls its backward hooks.
 HOOK_FUNCTION = _found("nn.modules._functions.BackwardHookFunction")
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
+_AUTOCAST_KINDS = list(filter(torch.amp.is_autocast_available, ("cpu", "cuda", "mps", "xpu", "xla")))
 _Context = Callable[[], AbstractContextManager[Any]]
 
 #: The function modes of this thread, the one that sees a call first at the end.
@@ -223,6 +224,11 @@ def shares_memory(tensor: Tensor) -> bool:
         return False
     # The tensor counts, and so does Python's object for its storage.
     return _storage_users(tensor.untyped_storage()._cdata) > 2
+
+
+def autocast_dtypes() -> dict[str, torch.dtype]:
+    """By the type of each device for which autocast is on."""
+    return {kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_KINDS if torch.is_autocast_enabled(kind)}
 
 
 def is_capturing() -> bool:

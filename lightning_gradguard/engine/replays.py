@@ -12,7 +12,7 @@ from lightning_gradguard.compat import compiler, distributed
 from lightning_gradguard.engine.host import Host, Rerun
 from lightning_gradguard.engine.options import Options
 from lightning_gradguard.engine.parameters import ParameterIndex
-from lightning_gradguard.engine.steps import Step
+from lightning_gradguard.engine.steps import PartOfBatch, Step
 from lightning_gradguard.record.intercept import Interceptor
 from lightning_gradguard.record.look import Look
 from lightning_gradguard.record.tape import Tape
@@ -148,6 +148,18 @@ class Replayer:
         if isinstance(replay := self.rerun(step, scale), Replay):
             replay.heals_buffers = heals
         return self._watched(step, replay, nonfinite, may_raise, is_first_run)
+
+    def recorded_in_part(self, step: Batch, scale: float, heals: bool) -> Replayed | None:
+        """For a step that cannot run again: the record of a second call of its model, with the positions of NaN."""
+        assert isinstance(step, Step)
+        batch, parameters = step.args[0] if step.args else None, self._parameters()
+        if not isinstance(batch, PartOfBatch) or isinstance(parameters, NoReplay) or step.rng is None:
+            return None
+        if (part := batch.rerun(step, scale)) is None:
+            return None
+        replay = Replay(self._host.model, part, step.rng, self.with_repairs, parameters, heals_buffers=heals)
+        replayed = self._watched(step, replay, nonfinite=True)
+        return replayed if isinstance(replayed, Replayed) else None
 
     def with_repairs(self, *trial: Repair) -> Sequence[Interceptor]:
         """The interceptors for a re-run. Call it behind the shield, since it sets the layers' modes."""

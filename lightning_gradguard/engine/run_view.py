@@ -69,5 +69,6 @@ def view_of(
         is_reported=lambda cause, symptom: state.log.warning_for(cause, symptom, only_open=True) is not None,
         why_unrecorded=lambda: replayer.untraceable or (_COMPILED if replayer.is_compiled else None),
         replayed=lambda *args, **how: replayer.recorded(*args, **how),
+        replayed_in_part=lambda *args: replayer.recorded_in_part(*args),
         playback=lambda batch: replayer.playback(batch),
     )

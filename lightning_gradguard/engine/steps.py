@@ -20,6 +20,7 @@ from lightning_gradguard.record.look import Look
 from lightning_gradguard.record.outline import Outline
 from lightning_gradguard.repair.skip import StepBackup
 from lightning_gradguard.replay.python_state import PythonState
+from lightning_gradguard.replay.runner import Run
 
 # Each kept batch stays in memory until its optimizer step.
 _MAX_WINDOW = 64
@@ -48,6 +49,10 @@ class PartOfBatch(ABC):
     @abstractmethod
     def entries(self, step: "Step") -> list[tuple[str, Tensor]]:
         """The tensors that are known to belong to it, with their names."""
+
+    @abstractmethod
+    def rerun(self, step: "Step", loss_scale: float) -> Callable[[Run], None] | None:
+        """A function that runs the part of the step that is known, with a stand-in for the loss."""
 
 
 @dataclass(slots=True)

@@ -4,17 +4,21 @@ import ast
 import inspect
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_gradguard import compat
 from lightning_gradguard.engine.steps import PartOfBatch, Step
-from lightning_gradguard.nested import named_tensors
+from lightning_gradguard.nested import loss_of, named_tensors, tensors_in
 from lightning_gradguard.record import source
 from lightning_gradguard.record.places import LOOP_FRAMES, is_user_file
+from lightning_gradguard.replay.runner import Run
 
 
 class ModuleInputs(PartOfBatch):
@@ -22,6 +26,8 @@ class ModuleInputs(PartOfBatch):
 
     def __init__(self, module: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._module, self._args, self._kwargs = module, args, kwargs
+        self._has_gradients = torch.is_grad_enabled()
+        self._autocast = compat.autocast_dtypes()
 
     @override
     def entries(self, step: Step) -> list[tuple[str, Tensor]]:
@@ -34,6 +40,27 @@ class ModuleInputs(PartOfBatch):
             if not (step.is_over or all(loss.isfinite().all() for loss in step.losses)):
                 items = [*_loop_variables(), *items]
             return [entry for name, item in items for entry in named_tensors(item, name) if entry[1].is_leaf]
+
+    @override
+    def rerun(self, step: Step, loss_scale: float) -> Callable[[Run], None] | None:
+        return partial(self._call_again, step, loss_scale) if self._module is not None and self._has_gradients else None
+
+    def _call_again(self, step: Step, loss_scale: float, run: Run) -> None:
+        assert self._module is not None
+        for name, item in step.attributes.items():
+            run.shield.undo.set_item(vars(run.shield.model), name, item)
+        run.label(self.entries(step))
+        with ExitStack() as stack:
+            for kind in self._autocast.keys() | compat.autocast_dtypes().keys():
+                stack.enter_context(torch.autocast(kind, self._autocast.get(kind), kind in self._autocast))
+            loss = run.forward(partial(_mean_output, self._module, self._args, self._kwargs))
+        run.backward(loss, loss_scale)
+
+
+def _mean_output(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    output = module(*args, **kwargs)
+    outputs = tensors_in(output) if (loss := loss_of(output)) is None else [loss]
+    return torch.stack([each.float().mean() for each in outputs if each.requires_grad]).sum()
 
 
 def _loop_variables() -> Iterator[tuple[str, Any]]:

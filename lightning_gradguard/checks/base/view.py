@@ -249,6 +249,9 @@ class View:
     #: Records a batch that has no record, by a replay. It is slow, so only a symptom is worth one. It takes the
     #: arguments of `Replayer.recorded`.
     replayed: Callable[..., Replayed | NoReplay]
+    #: Where the loop's step cannot run again: the same for the model's call alone, at a loss scale, and with or without
+    #: healing the buffers.
+    replayed_in_part: Callable[[Batch, float, bool], Replayed | None]
     #: The tape of a recorded batch, for an experiment of the check's own.
     playback: Callable[[Batch], Replay | NoReplay]
 
