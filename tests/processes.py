@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -21,8 +22,21 @@ def environment(**extra):
     return inherited | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"} | extra
 
 
-def python(*args, cwd=None, timeout=240):
-    """The standard output and error of a run that must succeed in time. No process outlives it."""
+def torchrun(ranks):
+    """The arguments of Python that launch a script on several ranks."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    return [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={ranks}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+
+
+def python(*args, cwd=None, timeout=240, status=0):
+    """The standard output and error of a run that must end with `status` in time. No process outlives it."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(
         [sys.executable, *map(str, args)], cwd=cwd, env=environment(), start_new_session=True, **pipes
@@ -32,5 +46,5 @@ def python(*args, cwd=None, timeout=240):
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode == 0, out[-4000:] + err[-4000:]
+    assert process.returncode == status, out[-4000:] + err[-4000:]
     return out, err

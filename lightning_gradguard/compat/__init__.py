@@ -101,8 +101,9 @@ def without_modes_of(kind: type) -> Iterator[None]:
 def insert_modes(new: Sequence[TorchFunctionMode], above: Sequence[TorchFunctionMode] = ()) -> None:
     """Put modes as low on the stack as they can go, so that a `with` block that is running still pops its own."""
     modes = active_modes()
-    # torch asserts that the mode of the default device is the lowest.
-    lower = [at for at, mode in enumerate(modes, 1) if mode in above or type(mode).__name__ == "DeviceContext"]
+    # torch asserts that the mode of `set_default_device` is the lowest.
+    default_device = _found("_GLOBAL_DEVICE_CONTEXT.device_context")
+    lower = [at for at, mode in enumerate(modes, 1) if mode in above or mode is default_device]
     at = max(lower, default=0)
     _set_modes([*modes[:at], *new, *modes[at:]])
 

@@ -137,7 +137,7 @@ def deliver(host: Host, loss: Tensor, trained: Mapping[str, Tensor], grads: Mapp
         trained = {name: tensor for name, tensor in trained.items() if grads.get(name) is not None}
     with torch.enable_grad(), compat.without_modes():
         loss.detach_().add_(compat.raw_apply(_Delivery, loss, [grads.get(name) for name in trained], *trained.values()))
-    if host.ddp is not None and host.ddp.require_backward_grad_sync and not host.can.manual_optimization:
+    if host.ddp is not None and host.ddp.require_backward_grad_sync:
         host.ddp.reducer.prepare_for_backward([loss])
 
 

@@ -119,7 +119,8 @@ class OptimizerSteps:
         if UNREADABLE not in reading.verdicts and (overview := self.pipeline.reporter.overview) is not None:
             overview.add(reading)
         if reading.loss is not None and key not in self.state.first_losses:
-            self.state.first_losses[key] = FirstLoss(reading.loss, clock.step)
+            # Until the first optimizer step, the clock may have counted batches.
+            self.state.first_losses[key] = FirstLoss(reading.loss, min(clock.step, host.position.step))
         loss = math.nan if reading.loss is None else reading.loss
         if healthy is None or any(vote) or not (reading.all_live and -math.inf < loss <= healthy.highest_loss):
             self._check(reading, vote, ranks)

@@ -219,7 +219,7 @@ class Follower(Tap):
         self._batch = None
         self._engine.leave_step()
         self._engine.end_step(meets)
-        self._host.batches += 1
+        self._host.end_batch()
 
     def _drop(self) -> None:
         self._stop_intercepting()

@@ -73,15 +73,21 @@ class LoopHost(ModuleHost):
     ) -> None:
         super().__init__(model, optimizers, log_dir)
         self.can = replace(self.can, reruns=False, counts_epochs=False)
-        self.terms, self.state = terms, state
-        #: The batches that are over.
-        self.batches = 0
+        self.terms = terms
         self._loader: Loader | None = None
+        self.go_on_from(state)
+
+    def go_on_from(self, state: GuardState) -> None:
+        self.state = state
+        self._position = Position(0, self._steps_so_far(), 0)
+
+    def end_batch(self) -> None:
+        self._position = Position(0, self._steps_so_far(), self._position.batch_idx + 1)
 
     @property
     @override
     def position(self) -> Position:
-        return Position(0, self.state.clock.step, self.batches)
+        return self._position
 
     @override
     def loader(self) -> Loader:
@@ -102,6 +108,10 @@ class LoopHost(ModuleHost):
             self.ranks.rank = rank
         elif any(map(loops.allows_uneven_inputs, self._replicas)):
             self.ranks = ALONE
+
+    def _steps_so_far(self) -> int:
+        """Those of the optimizer that has taken the most."""
+        return max(self.state.clock.steps_of.values(), default=0)
 
 
 def _replicas_in(model: nn.Module) -> list[DistributedDataParallel]:

@@ -94,7 +94,7 @@ class Watch:
         self._state = GuardState.from_state_dict(state_dict)
         if (running := self._running) is not None:
             running.close(None, completed=False)
-            running.host.state = self._state
+            running.host.go_on_from(self._state)
             self._running = Guarding(running.host, self._options)
 
     def __enter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""The back ends on which the conformance suite runs, and what the guard promises on each.
+"""The back ends and the hosts on which the conformance suite runs, and what the guard promises on each.
 
 Lightning refuses XLA without a TPU, and FSDP1 and DeepSpeed without a GPU. The libraries themselves run on a CPU, so
 the subclasses here lift those checks.
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from conformance import hosts
 from lightning.pytorch import strategies
 
 # torch_xla asks a cloud's metadata server for the kind of TPU unless it is told, before it is imported.
@@ -34,6 +35,10 @@ class Backend(NamedTuple):
     half: str | None = "bf16-mixed"
     #: Is called from `configure_model`.
     shard: Callable = lambda model: None
+    #: The collectives that the guard adds to a healthy step on several ranks.
+    votes: int = 1
+    #: The function of `hosts.py` that trains in the place of Lightning's Trainer.
+    host: Callable | None = None
 
 
 def strict():
@@ -154,6 +159,13 @@ BACKENDS = {
     "tensor_parallel": model_parallel(1, 2, split_layers),
     "fsdp2_and_tensor_parallel": model_parallel(2, 2, split_and_shard),
     **{f"zero{stage}": zero(stage) for stage in range(4)},
+    "watch": Backend(dict, redoes=False, host=hosts.plain),
+    "watch_ddp": Backend(dict, 2, 2, redoes=False, host=hosts.plain_ddp),
+    "fsdp2_watch": Backend(dict, 2, 2, redoes=False, votes=2, host=hosts.plain_fsdp2),
+    "fabric": Backend(dict, redoes=False, host=hosts.fabric),
+    "accelerate": Backend(dict, redoes=False, host=hosts.accelerate),
+    "transformers": Backend(dict, host=hosts.transformers),
+    "transformers_ddp": Backend(dict, 2, 2, host=hosts.transformers),
 }
 #: These run only the scenarios that are about them.
 VARIANTS = {

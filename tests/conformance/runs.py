@@ -1,5 +1,6 @@
 """Launches the scenarios on a back end, and reads what the ranks wrote."""
 
+import importlib.util
 import inspect
 import json
 import math
@@ -9,7 +10,7 @@ import pytest
 import torch
 from conformance import scenarios
 from conformance.backends import BACKENDS, VARIANTS
-from processes import python
+from processes import python, torchrun
 
 
 def on(name):
@@ -21,6 +22,8 @@ def on(name):
     }.get(name, True)
     if name.startswith(("fsdp2", "tensor_parallel")):
         is_there = hasattr(torch.cpu.Stream, "record_event")
+    if name.startswith(("accelerate", "transformers")):
+        is_there = importlib.util.find_spec(name.partition("_")[0]) is not None
     # Those two have a command of their own, in which a missing library is a failure.
     tier = pytest.mark.xla if name == "xla" else pytest.mark.deepspeed if name.startswith("zero") else pytest.mark.slow
     skip = pytest.mark.skipif(not is_there, reason=f"{name} cannot run here")
@@ -31,8 +34,10 @@ class Runs:
     """The results of one back end, which is launched once."""
 
     def __init__(self, name, folder, *chosen):
-        python(scenarios.__file__, name, folder, *chosen, cwd=folder, timeout=800)
         self.backend = (BACKENDS | VARIANTS)[name]
+        # Lightning's Trainer starts its own ranks.
+        launcher = torchrun(self.backend.ranks) if self.backend.host and self.backend.ranks > 1 else []
+        python(*launcher, scenarios.__file__, name, folder, *chosen, cwd=folder, timeout=800)
         self.ranks = [json.loads(Path(folder, f"rank{rank}.json").read_text()) for rank in range(self.backend.ranks)]
         self.certainty = "confirmed" if self.backend.replays else "suspected"
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from conformance import hosts
 from conformance.backends import BACKENDS, VARIANTS
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
@@ -267,7 +268,7 @@ OTHERS = {
 
 def weights_of(model):
     """Every rank must call it."""
-    wrapped, gathered = model.trainer.strategy.model, nullcontext()
+    wrapped, gathered = None if model.backend.host else model.trainer.strategy.model, nullcontext()
     if hasattr(wrapped, "summon_full_params"):
         gathered = wrapped.summon_full_params(wrapped, writeback=False)
     elif hasattr(wrapped, "zero_optimization_stage"):
@@ -305,16 +306,36 @@ def trained(backend, scenario, *callbacks, **options):
         )
     except GradientError as raised:
         error, model.final = [finding.action for finding in raised.findings], weights_of(model)
-    findings = [vars(each) | {"cause": each.cause and vars(each.cause)} for each in guard.findings]
-    facts = {"steps": model.global_step, "calls": Net.calls.value, "weights": model.final}
+    facts = facts_of(model, guard, error, model.global_step)
     if scenario.steps == 1:
         facts["norm"] = float(model.trainer.callback_metrics["gradguard/norm/head"])
-    return {"findings": findings, "raised": error, "collectives": model.collectives, **facts}
+    return facts
+
+
+def hosted(backend, scenario, **paths):
+    model, error = hosts.with_loss(scenario.model)(backend, scenario), None
+    fit = hosts.Fit(model, loader_of(backend, scenario), scenario, **paths)
+    try:
+        backend.host(fit)
+    except GradientError as raised:
+        error = [finding.action for finding in raised.findings]
+    model.final = weights_of(model)
+    return facts_of(model, fit.guard, error, fit.steps)
+
+
+def facts_of(model, guard, error, steps):
+    findings = [vars(each) | {"cause": each.cause and vars(each.cause)} for each in (guard.findings if guard else ())]
+    facts = {"steps": steps, "calls": Net.calls.value, "weights": model.final, "collectives": model.collectives}
+    return {"findings": findings, "raised": error, **facts}
 
 
 def run(backend, scenario, folder):
     if not scenario.resumes:
-        return trained(backend, scenario)
+        return (hosted if backend.host else trained)(backend, scenario)
+    if backend.host:
+        path = Path(folder, "saved" if backend.host is hosts.transformers else f"saved{os.environ.get('RANK')}")
+        hosted(backend, scenario._replace(steps=BATCHES), saves_to=path)
+        return hosted(backend, scenario, resumes_from=path)
     path = Path(folder, "first_epoch.ckpt")
     saving = LambdaCallback(on_train_end=lambda trainer, model: trainer.save_checkpoint(path))
     trained(backend, scenario._replace(steps=-1), saving, max_epochs=1)

@@ -26,8 +26,9 @@ def test_a_healthy_run_is_quiet_and_bit_identical(runs, scenario, bare):
     assert (runs[scenario]["findings"], runs[scenario]["said"], is_finite(runs[scenario])) == ([], [], True)
 
 
-def test_a_healthy_step_adds_one_collective(runs):
-    assert runs["deep"]["collectives"] - runs["deep_bare"]["collectives"] == min(1, runs.backend.ranks - 1)
+def test_a_healthy_step_adds_no_collective_but_its_vote(runs):
+    votes = runs.backend.votes if runs.backend.ranks > 1 else 0
+    assert runs["deep"]["collectives"] - runs["deep_bare"]["collectives"] == votes
     assert runs["deep"]["weights"] == runs["deep_bare"]["weights"]
 
 
@@ -37,6 +38,8 @@ def test_a_teacher_is_no_dead_layer(runs):
 
 
 def test_the_logged_norm_is_that_of_the_whole_gradient(runs):
+    if runs.backend.host:
+        pytest.skip("the monitor needs Lightning's Trainer")
     head, after = Net().head, runs["one_step"]["weights"]
     update = torch.cat([head.weight.flatten(), head.bias]) - torch.tensor(after["head"] + after["bias"])
     assert runs["one_step"]["norm"] == pytest.approx(update.norm().item() / 0.02, rel=1e-3)
