@@ -41,7 +41,7 @@ def main() -> None:
         disable_tqdm=True,
         report_to=[],
     )
-    guard = GradGuardCallback(on_nonfinite="skip")
+    guard = GradGuardCallback()
     Trainer(model, arguments, train_dataset=samples, callbacks=[guard]).train()
     print("findings:", [(finding.symptom, finding.cause and finding.cause.kind) for finding in guard.findings])
 

@@ -124,8 +124,25 @@ def test_cli_example():
     assert "is soft in training until epoch 2" in err
 
 
+@pytest.mark.slow
+def test_plain_loop_example():
+    out, err = python(EXAMPLES / "plain_loop.py")
+    as_it_is, repaired = map(float, re.findall(r"\d+\.\d+", out))
+    assert repaired < as_it_is / 10
+    assert "discretization at plain_loop.py" in err
+
+
+@pytest.mark.slow
+@pytest.mark.libraries
+def test_lora_example():
+    pytest.importorskip("peft")
+    out, _ = python(EXAMPLES / "lora.py")
+    assert "findings: [('nonfinite_loss', 'invalid_operation')]" in out
+
+
 def test_every_example_is_run_above():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {"digits", "binned_output", "guarded_division", "cli"}
+    names = {"digits", "binned_output", "guarded_division", "cli", "plain_loop", "lora"}
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == names
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -93,7 +93,7 @@ def _fix_for_reader(draft: PlannedDraft, terms: Terms) -> str:
     if cause.kind == "nonfinite_input":
         return start + " or ".join([*ways, str(change)])
     ways.append(f"change the options or the data that you give {f'`{cause.module}`' if cause.module else 'the model'}")
-    return f"{start}{' or '.join(ways)}; in its own source the cure is to {change}"
+    return f"{start}{' or '.join(ways)}; the cure in its own source: {change}"
 
 
 def _patch_lines(changes: Sequence[str], command: str | None, is_repaired: bool) -> list[str]:
