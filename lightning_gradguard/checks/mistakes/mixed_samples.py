@@ -43,7 +43,8 @@ def _found_in(step: RecordedStep) -> Iterator[Mistake]:
             continue
         count = sequence.shape[_time_axis(call)]
         what = "attends over" if call.op.runs_along == "attention" else "steps through"
-        evidence = f"`{name}` {what} the {count} samples of the batch as if they were one sequence"
+        layer = name or type(step.view.model).__name__
+        evidence = f"`{layer}` {what} the {count} samples of the batch as if they were one sequence"
         if sequence.shape[1 - _time_axis(call)] == 1:
             fix = "give it the shape (batch, time, features), with `batch_first=True`"
         elif is_batch_first:
