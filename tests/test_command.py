@@ -12,7 +12,7 @@ from processes import STORED, environment
 from torch import nn
 from training import Each, Net, defined, fit, healthy, rounded
 
-from lightning_gradguard import GradGuard
+from lightning_gradguard import GradGuard, watch
 from lightning_gradguard.command import main
 from lightning_gradguard.report.folder import write_file
 
@@ -31,6 +31,13 @@ def report(capsys):
         return main(["report", str(location)]), *capsys.readouterr()
 
     return status_and_output
+
+
+def test_a_run_in_which_no_step_was_checked_is_not_clean_and_an_earlier_one_is_not_read(report):
+    run(rounded)
+    with watch(model := Net(), model.configure_optimizers(), "logs/run"):
+        pass
+    assert (report()[0], report("logs")[0], report("logs/run/gradguard_earlier")[0]) == (2, 2, 1)
 
 
 def test_a_clean_run_gives_its_summary(report, said):

@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "report",
         help="print a run's findings and summary",
         description="Print a run's findings and summary. "
-        "The exit status is 1 if there is a warning, and else 2 if something could not be read.",
+        "The exit status is 1 if there is a warning, and else 2 if something could not be read or no step was checked.",
     )
     reading.add_argument("folder", metavar="DIR", help="a log folder, a folder above several, or a findings file")
     given = parser.parse_args(arguments)

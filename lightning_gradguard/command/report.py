@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from posixpath import basename, dirname
 from typing import Any
 
+from lightning_gradguard.engine import earlier_runs
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.report import jsonl, page
 from lightning_gradguard.report.folder import located
@@ -73,7 +74,8 @@ def report(location: str) -> int:
             _complain(problem)
     if any(run.has_warning for run in runs.values()):
         return HAS_WARNING
-    return UNREADABLE if any(run.problems for run in runs.values()) else CLEAN
+    is_unknown = any(run.problems or (run.summary and not run.summary.checked_steps) for run in runs.values())
+    return UNREADABLE if is_unknown else CLEAN
 
 
 def _files_by_folder(filesystem: Any, path: str) -> dict[str, list[str]]:
@@ -85,7 +87,8 @@ def _files_by_folder(filesystem: Any, path: str) -> dict[str, list[str]]:
     own = [f"{top}/{name}" for name in _NAMES if filesystem.isfile(f"{top}/{name}")]
     folders: dict[str, list[str]] = {}
     for file in own or [file for file in filesystem.find(top) if basename(file) in _NAMES]:
-        folders.setdefault(dirname(file), []).append(file)
+        if earlier_runs.FOLDER_NAME not in file or earlier_runs.FOLDER_NAME in path:
+            folders.setdefault(dirname(file), []).append(file)
     return folders
 
 

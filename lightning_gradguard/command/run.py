@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from lightning_gradguard.command.settings import Settings
+from lightning_gradguard.engine import earlier_runs
 from lightning_gradguard.engine.options import Options
-from lightning_gradguard.engine.reporter import begin_anew_in
 from lightning_gradguard.report import jsonl
 
 _STARTUP = Path(__file__).parent / "startup"
@@ -19,17 +19,15 @@ _STARTUP = Path(__file__).parent / "startup"
 def run(script: list[str], is_module: bool, log_dir: str, options: dict[str, Any]) -> NoReturn:
     """`script` is its path, and then its arguments. A bad option raises before anything has run."""
     Options(**options)
-    script = script[script[0] == "--" :]
+    script = script[1:] if script[0] == "--" else script
     if not (is_module or os.path.exists(script[0])):
         raise FileNotFoundError(f"there is no script {script[0]!r}; give the path of a Python file, without `python`")
     # The script may change its directory.
     log_dir = log_dir if "://" in log_dir else os.path.abspath(log_dir)
-    # A launcher may start the command once for each rank.
-    is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "NODE_RANK", "SLURM_PROCID"))
-    if is_first:
-        begin_anew_in(log_dir)
-    is_local = "://" not in log_dir
-    settings = Settings(log_dir, options, os.getpid() * (is_first and is_local), f"{log_dir}/{jsonl.SUMMARY_NAME}")
+    earlier_runs.set_aside(log_dir)
+    # A launcher may start the command once for each rank, and only a local folder can be looked at without fsspec.
+    pid = os.getpid() if earlier_runs.is_first_process() and "://" not in log_dir else None
+    settings = Settings(log_dir, options, pid, f"{log_dir}/{jsonl.SUMMARY_NAME}")
     paths = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     environment = os.environ | settings.as_environment() | {"PYTHONPATH": paths}
-    os.execve(sys.executable, [sys.executable, *["-m"] * is_module, *script], environment)
+    os.execve(sys.executable, [sys.executable, *(["-m"] if is_module else []), *script], environment)

@@ -15,7 +15,7 @@ class Settings(NamedTuple):
     log_dir: str
     options: dict[str, Any]
     #: The process that says so if nothing was watched, and a file that is there once something has been.
-    pid: int
+    pid: int | None
     summary: str
 
     def as_environment(self) -> dict[str, str]:

@@ -3,27 +3,18 @@
 import logging
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
-from lightning_gradguard.engine import bad_step_file
 from lightning_gradguard.engine.host import Host
 from lightning_gradguard.engine.overview import Overview
 from lightning_gradguard.engine.parameters import ParameterIndex
 from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.findings import Finding, cause_key
-from lightning_gradguard.report import folder, jsonl, page, patches, text
+from lightning_gradguard.report import folder, jsonl, patches, text
 from lightning_gradguard.report.console import say
 from lightning_gradguard.report.names import subject
 from lightning_gradguard.report.summary import Ending
 from lightning_gradguard.report.text import PlannedDraft
-
-
-def begin_anew_in(log_dir: str) -> None:
-    """For a host whose users give every run the same folder. If that cannot be written, the first file says so."""
-    names = jsonl.FILE_NAME, jsonl.SUMMARY_NAME, page.FILE_NAME, patches.FILE_NAME, bad_step_file.FILE_NAME
-    with suppress(OSError, ValueError, ImportError):
-        folder.set_aside(log_dir, names)
 
 
 class Reporter:

@@ -7,15 +7,13 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import Self
 
 from lightning_gradguard.checks.base.view import Terms, as_argument
+from lightning_gradguard.engine import earlier_runs
 from lightning_gradguard.engine.options import Options
-from lightning_gradguard.engine.process_group import has_process_group
-from lightning_gradguard.engine.reporter import begin_anew_in
 from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.loops.follower import Stopped
@@ -101,8 +99,8 @@ class Watch:
         if self._entered is not None:
             raise RuntimeError("this `watch` is running already; enter it once, around the whole loop")
         is_new = not (self._state.clock.step or self.findings)
-        if self._log_dir is not None and is_new and not (has_process_group() and dist.get_rank()):
-            begin_anew_in(self._log_dir)
+        if self._log_dir is not None and is_new:
+            earlier_runs.set_aside(self._log_dir)
         with ExitStack() as stack:
             LOOP_FRAMES.append(frame := sys._getframe(1))
             stack.callback(LOOP_FRAMES.remove, frame)

@@ -1,8 +1,6 @@
 """Reads and writes the files in a log folder, which may be any `fsspec` path."""
 
 import re
-from collections.abc import Iterable
-from itertools import count, filterfalse
 from typing import Any
 
 import fsspec
@@ -15,18 +13,6 @@ def located(path: str) -> tuple[Any, str]:
     """The file system, and the path in it."""
     # fsspec would read a `::` in a local path as a chain of file systems.
     return fsspec.core.url_to_fs(path) if _URL.match(path) else (fsspec.filesystem("file"), path)
-
-
-def set_aside(folder: str, names: Iterable[str]) -> None:
-    """Move the files of an earlier run in this folder to one below it, so that they do not pass for this run's."""
-    filesystem, path = located(folder)
-    path = path.rstrip("/")
-    if earlier := [name for name in names if filesystem.isfile(f"{path}/{name}")]:
-        below = next(filterfalse(filesystem.exists, (f"{path}/gradguard_earlier/{number}" for number in count(1))))
-        filesystem.makedirs(below)
-        for name in earlier:
-            filesystem.pipe_file(f"{below}/{name}", filesystem.cat_file(f"{path}/{name}"))
-            filesystem.rm_file(f"{path}/{name}")
 
 
 def write_file(folder: str, name: str, data: bytes, appends: bool = False) -> None:

@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback
 from typing_extensions import override
 
+from lightning_gradguard.engine import earlier_runs
 from lightning_gradguard.engine.engine import Engine
 from lightning_gradguard.engine.options import Options, signature_of
-from lightning_gradguard.engine.reporter import begin_anew_in
 from lightning_gradguard.engine.shadow import Shadow
 from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.findings import Finding
@@ -80,8 +80,8 @@ class GradGuardCallback(TrainerCallback):
             self._state = GuardState()
         if _STATE_KEY in state.stateful_callbacks:
             self._state = GuardState.from_state_dict(state.stateful_callbacks[_STATE_KEY])
-        if state.is_world_process_zero and not (state.global_step or self.findings):
-            begin_anew_in(str(args.output_dir))
+        if not (state.global_step or self.findings):
+            earlier_runs.set_aside(str(args.output_dir))
         self._fit = _Fit(TrainerHost(trainer, kwargs.get("train_dataloader")), self._options, self._state)
 
     @override
