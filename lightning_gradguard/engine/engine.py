@@ -40,6 +40,7 @@ from lightning_gradguard.record.places import remember_user_source
 from lightning_gradguard.replay.python_state import PythonState
 from lightning_gradguard.replay.rng import RandomState
 from lightning_gradguard.replay.signals import deferred_signals
+from lightning_gradguard.report.timeline import Timeline
 from lightning_gradguard.verdicts import NONFINITE, read
 from lightning_gradguard.weights import find_copies, find_sharded_copies, fingerprints
 
@@ -66,6 +67,7 @@ class Engine:
         self._host, self._options, self._state = host, options, state
         if not host.position.step:
             state.clock, state.first_losses, state.nonfinite_since = Clock(), {}, None
+            state.timeline = Timeline()
         self._clock = state.clock
         self._index = index = ParameterIndex(host)
         self._reporter = reporter = Reporter(host, index, state)

@@ -12,7 +12,6 @@ from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.report import jsonl, page, summary
 from lightning_gradguard.report.console import say
 from lightning_gradguard.report.summary import Ending
-from lightning_gradguard.report.timeline import Timeline
 
 # Without a finding they are written at the first reading, and then after as many steps again, within these bounds.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 64, 4096
@@ -25,7 +24,6 @@ class Overview:
     host: Host
     state: GuardState
     write_file: Callable[[str, bytes], bool]
-    timeline: Timeline = field(default_factory=Timeline)
     #: Whether this rank has written a finding down since.
     is_outdated: bool = False
     _due: int = 0
@@ -34,7 +32,7 @@ class Overview:
 
     def add(self, reading: Gradients) -> None:
         host, step = self.host, self.host.position.step
-        self.timeline.add(step, reading, partial(gradients.scale_left_in, host, reading.optimizer))
+        self.state.timeline.add(step, reading, partial(gradients.scale_left_in, host, reading.optimizer))
         if step >= self._due and host.ranks.rank == 0:
             self._due = step + min(max(step, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             self.is_outdated = True
@@ -56,7 +54,7 @@ class Overview:
             messages=messages,
         )
         self._write(jsonl.SUMMARY_NAME, partial(jsonl.bytes_of, saved))
-        self._write(page.FILE_NAME, partial(page.rendered, saved, state.log.findings, self.timeline.samples))
+        self._write(page.FILE_NAME, partial(page.rendered, saved, state.log.findings, self.state.timeline.samples))
 
     def _write(self, name: str, make: Callable[[], bytes]) -> None:
         try:

@@ -11,6 +11,7 @@ from lightning_gradguard.engine.planning import Clock
 from lightning_gradguard.engine.rerun_inputs import Habits
 from lightning_gradguard.explain.edit import Edit
 from lightning_gradguard.repair.patcher import Repair
+from lightning_gradguard.report.timeline import Timeline
 from lightning_gradguard.stored import damage_reported, parsed
 
 
@@ -51,6 +52,8 @@ class GuardState:
 
     def __post_init__(self) -> None:
         self.log = FindingLog()
+        #: It is not saved, so the page's charts begin anew after a resume.
+        self.timeline = Timeline()
 
     def state_dict(self) -> dict[str, Any]:
         plain = {name: sorted(item) if isinstance(item, set) else item for name, item in asdict(self).items()}

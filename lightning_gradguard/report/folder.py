@@ -1,5 +1,6 @@
 """Reads and writes the files in a log folder, which may be any `fsspec` path."""
 
+import os
 import re
 from typing import Any
 
@@ -23,6 +24,10 @@ def write_file(folder: str, name: str, data: bytes, appends: bool = False) -> No
     if appends and "file" in filesystem.protocol:
         with filesystem.open(path, "ab") as file:
             file.write(data)
+    elif "file" in filesystem.protocol:
+        # A job that is killed during the write keeps the last whole copy.
+        filesystem.pipe_file(partial := f"{path}.{os.getpid()}.part", data)
+        filesystem.mv(partial, path)
     else:
         # Object stores cannot append, and some overwrite when asked to.
         filesystem.pipe_file(path, filesystem.cat_file(path) + data if appends and filesystem.exists(path) else data)

@@ -16,8 +16,8 @@ from lightning_gradguard.report.timeline import Sample
 FILE_NAME = "gradguard.html"
 _NO_NETWORK = "default-src 'none'; style-src 'unsafe-inline'"
 _ON_READINGS = (
-    "These are the steps that the guard has read in full. Red marks NaN or inf, black a zero, and a dashed line a "
-    "warning. On several devices they are those of one rank."
+    "These are steps that the guard has read in full, and in a long run the one with the worst loss of each stretch. "
+    "Red marks NaN or inf, black a zero, and a dashed line a warning. On several devices they are those of one rank."
 )
 
 
