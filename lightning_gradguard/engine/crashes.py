@@ -94,7 +94,8 @@ class Crashes:
         """The run is going to crash. Whichever rank gets here first speaks for those that follow."""
         first = self.host.ranks.first_to(self._event) if drafts else 0
         drafts = [replace(d.amended(action=None), repair=None, outcome=None) if d.repair else d for d in drafts]
-        self.pipeline.publish([draft.amended(rank=first) for draft in drafts], first, may_end)
+        rank = first if self.host.ranks.size > 1 else self.host.own_rank
+        self.pipeline.publish([draft.amended(rank=rank) for draft in drafts], first, may_end)
 
     def _repaired_gradients(self, drafts: list[PlannedDraft]) -> dict[str, Tensor | None] | None:
         repairs = [draft.repair for draft in drafts if draft.repair and draft.repair.verified]

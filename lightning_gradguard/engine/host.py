@@ -89,6 +89,11 @@ class Host(Protocol):
         return Position()
 
     @property
+    def own_rank(self) -> int:
+        """This process's rank in the job, also where its guard works without the others."""
+        return self.ranks.rank
+
+    @property
     def optimizers(self) -> Sequence[Optimizer]:
         return ()
 

@@ -45,6 +45,9 @@ class Overview:
     def write(self, messages: list[str], ending: Ending | None) -> None:
         """`ending` is None while the fit goes on. A file that fails costs one warning."""
         self.is_outdated, state = False, self.state
+        # Ranks that work apart share the findings file, and leave these two to the first.
+        if self.host.own_rank and self.host.ranks.size == 1:
+            return
         saved = jsonl.Summary(
             status="running" if ending is None else "completed" if ending.completed else "ended early",
             step=self.host.position.step,

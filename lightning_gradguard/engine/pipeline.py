@@ -192,7 +192,7 @@ class Pipeline:
         batch_idx = now.batch_idx if result.batch_idx is None else result.batch_idx
         result = replace(result, is_meant=result.is_meant or self.options.is_disabled(finding))
         draft = PlannedDraft(**vars(result), check=check.name, option=option).amended(parameters=names)
-        return [draft.amended(epoch=now.epoch, step=step, batch_idx=batch_idx, rank=self.host.ranks.rank)]
+        return [draft.amended(epoch=now.epoch, step=step, batch_idx=batch_idx, rank=self.host.own_rank)]
 
     def _file(self, draft: PlannedDraft, logging_rank: int) -> Finding:
         finding = self.reporter.worded(draft)

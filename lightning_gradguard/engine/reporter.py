@@ -37,7 +37,7 @@ class Reporter:
         position = [f"epoch {finding.epoch}"] if self._host.can.counts_epochs else []
         position += [f"step {finding.step}"]
         position += [f"batch {finding.batch_idx}"] if draft.batch_idx is not None else []
-        position += [f"rank {finding.rank}"] if self._host.ranks.size > 1 else []
+        position += [f"rank {finding.rank}"] if self._host.ranks.size > 1 or finding.rank else []
         shown = ", ".join(position) if with_position else ""
         return text.worded(draft.amended(patch=patch), list(self._index.by_name), self._host.terms, shown, command)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -17,6 +18,7 @@ from lightning_gradguard.engine.process_group import GroupRanks, has_process_gro
 from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.loops.wrappers import inner_model
 from lightning_gradguard.replay.rng import disturbed_by_rewinding
+from lightning_gradguard.report.console import say
 
 # Wrapping the model has just brought the ranks together. One that is later than this is taken to have no guard.
 _SECONDS_APART = 20.0
@@ -30,11 +32,15 @@ class ModuleHost(Host):
         #: Whether a policy has asked for the end of the loop.
         self.must_stop = False
         is_sharded = any(map(compat.is_sharded, model.parameters()))
-        self._replicas = _replicas_in(model)
+        self._replicas = replicas_in(model)
         self.ddp = next((each for each in self._replicas if inner_model(each) is model), None)
-        if has_process_group() and (ranks := GroupRanks(_device_of(model))).size > 1:
-            is_shared = is_sharded or any(each.process_group.size() == ranks.size for each in self._replicas)
-            self.ranks = ranks if is_shared and ranks.all_reach("start", _SECONDS_APART) else ALONE
+        self._rank = dist.get_rank() if has_process_group() else 0
+        if is_shared(model, self._replicas):
+            ranks = GroupRanks(_device_of(model))
+            if ranks.all_reach("start", _SECONDS_APART):
+                self.ranks = ranks
+            else:
+                say(f"GradGuard: not every rank has a guard, so rank {self._rank} checks and acts by itself")
         self.can = Capabilities(
             sharded=is_sharded,
             sharded_gradients=is_sharded,
@@ -45,6 +51,11 @@ class ModuleHost(Host):
             fixed_graph=any(each.static_graph for each in self._replicas),
             replay_disturbs=disturbed_by_rewinding(model),
         )
+
+    @property
+    @override
+    def own_rank(self) -> int:
+        return self._rank
 
     @property
     @override
@@ -114,12 +125,21 @@ class LoopHost(ModuleHost):
         return max(self.state.clock.steps_of.values(), default=0)
 
 
-def _replicas_in(model: nn.Module) -> list[DistributedDataParallel]:
+def replicas_in(model: nn.Module) -> list[DistributedDataParallel]:
     """The user may have given the module inside DDP's wrapper."""
     if not has_process_group():
         return []
     own = set(model.modules())
     return [each for each in interpreter.instances_of(DistributedDataParallel) if not own.isdisjoint(each.modules())]
+
+
+def is_shared(model: nn.Module, replicas: Sequence[DistributedDataParallel]) -> bool:
+    """Whether there are several ranks, and all of them train this model together."""
+    if not has_process_group() or (size := dist.get_world_size()) == 1:
+        return False
+    return any(map(compat.is_sharded, model.parameters())) or any(
+        each.process_group.size() == size for each in replicas
+    )
 
 
 def _device_of(model: nn.Module) -> torch.device:
