@@ -35,7 +35,6 @@ _LET_THROUGH = "not skipped: NaN reaches the weights with this step, so later ch
 _LEFT = "left to {}, which has its own check for such steps; the guard will say so if the weights turn to NaN"
 _NOT_DROPPED = "{} did not drop the step: NaN has reached the weights, so later checkpoints are spoilt"
 _MADE_SAFE = "repaired: unused elements now add exactly zero to the gradient here, and this step"
-_NO_FUNCTION = "that of a plain loop cannot be run again"
 _LBFGS = "LBFGS moves the weights between the gradients of one step, so a step cannot be skipped"
 
 
@@ -65,7 +64,9 @@ class BadSteps:
     def start(self) -> None:
         if self.options.save_bad_step and not self.host.can.reruns:
             stops = self.host.terms.option("on_nonfinite", "raise")
-            self.reporter.say_once(f"no bad step will be saved, since {_NO_FUNCTION}; {stops} stops at its batch")
+            self.reporter.say_once(
+                f"no bad step will be saved, since a plain loop cannot run one again; {stops} stops there"
+            )
         if not any(isinstance(optimizer, LBFGS) for optimizer in self.host.optimizers):
             return
         if self.options.on_nonfinite == "skip":

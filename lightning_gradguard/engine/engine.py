@@ -202,6 +202,10 @@ class Engine:
         elif self._is_first_backward or not (self._needs_nothing and loss.requires_grad):
             self._before_backward(loss)
 
+    def forget_losses(self) -> None:
+        """Those so far do not count towards the loss of the coming optimizer step."""
+        self._window.take_loss()
+
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         if not (self._window.steps and self._host.takes_step()):
             return

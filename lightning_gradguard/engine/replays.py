@@ -27,7 +27,7 @@ _MAX_GATHERED_ELEMENTS = 500_000_000
 _FORBIDDEN = NoReplay("`replay=False` forbids the replay that would test it")
 _NOT_GATHERED = NoReplay("the sharded model cannot be gathered here for the replay that would test it")
 _NOT_TAPED = NoReplay("its operations were not recorded, and a step whose gradients are finite runs only once")
-_NO_FUNCTION = NoReplay("the step was not recorded, and that of a plain loop cannot be run again")
+_NO_FUNCTION = NoReplay("the step cannot be run again in a plain loop")
 _CHANGES_STATE = NoReplay("the compiled step changes the model's Python state, and so is not run again")
 
 

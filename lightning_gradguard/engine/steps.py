@@ -200,6 +200,9 @@ class StepWindow:
         self._has_stepped = True
         last, _ = self._last_windows.get(id(optimizer), (0, 0))
         self._last_windows[id(optimizer)] = self._windows, self._windows - last
+        return self.take_loss()
+
+    def take_loss(self) -> list[Tensor]:
         mean, self._mean_loss, self._loss_count = self._mean_loss, None, 0
         return [] if mean is None else [mean]
 

@@ -24,7 +24,7 @@ from lightning_gradguard.compat import compiler, loops
 from lightning_gradguard.engine.engine import Engine
 from lightning_gradguard.loops.host import LoopHost
 from lightning_gradguard.loops.inputs import ModuleInputs
-from lightning_gradguard.loops.openings import NO_INPUTS, Openings
+from lightning_gradguard.loops.openings import Openings
 from lightning_gradguard.loops.taps import Proceed, Tap, tapped
 from lightning_gradguard.loops.wrappers import inner_optimizer
 from lightning_gradguard.record.graph_release import without_full_collections
@@ -50,6 +50,7 @@ class _Batch:
     interception: ExitStack | None
     #: Whether its module was in eval mode, so that this may turn out to be a validation with gradients on.
     may_be_evaluation: bool
+    inputs: ModuleInputs
     passes: int = 0
     stepped: list[Optimizer] = field(default_factory=list)
 
@@ -63,8 +64,10 @@ class Follower(Tap):
         self._batch: _Batch | None = None
         #: Whether steps are seen to call the model, so that a backward pass without such a call is another model's.
         self._sees_calls = False
-        #: The calls of `step` that are running.
-        self._steps = 0
+        #: The calls of an optimizer's `step` that are running inside each other.
+        self._step_depth = 0
+        #: What `_first_gradient` gave after the last backward pass, until an optimizer steps.
+        self._last_gradient: tuple[int, ...] | None = None
         self._openings = Openings(host.model, self.hears, self.at_opening)
         self._installed = stack = ExitStack()
         stack.enter_context(tapped(self))
@@ -81,32 +84,37 @@ class Follower(Tap):
         with self._installed:
             self._stop_intercepting()
 
-    def drop_unfinished(self) -> None:
-        """The loop is over, and a batch without a backward pass was none."""
-        if self._batch is not None and not (self._batch.passes or self._batch.stepped):
+    def finish(self) -> None:
+        """The loop is over. A batch without a backward pass was none."""
+        if self._batch is not None and self._batch.stepped:
+            self._end()
+        elif self._batch is not None and not self._batch.passes:
             self._drop()
 
-    def wait(self) -> None:
-        """Get ready for the next batch."""
+    def prepare(self) -> None:
+        """Leave the loop if a policy has asked for that, and else get ready for the next batch."""
         if self._host.must_stop:
             raise Stopped(0)
         if self._engine.is_compiled():
             # A hook or a mode would change what is compiled, so the next batch has to begin right away.
             self._openings.listen(for_modules=False)
             if self._batch is None:
-                self.busy_with(self._begin, None, NO_INPUTS)
+                self.busy_with(self._begin, None, ModuleInputs())
         else:
             self._openings.listen(True, for_parameters=self._engine.may_intercept_soon())
 
     def at_opening(self, opener: object, inputs: ModuleInputs) -> None:
         batch = self._batch
         if batch is not None:
-            if opener is not batch.opener or self._steps:
+            # The calls without gradients before it were for targets, or a validation that has forgotten `eval()`.
+            if inputs.can_run_again and not (batch.inputs.can_run_again or batch.passes):
+                batch.inputs.become(inputs)
+            if opener is not batch.opener or self._step_depth:
                 return
             if batch.may_be_evaluation and not batch.passes and isinstance(opener, nn.Module) and opener.training:
                 self.busy_with(self._drop)
             elif batch.passes and _lines() == batch.lines:
-                self.busy_with(self._end, False)
+                self.busy_with(self._end)
             else:
                 return
         if self._host.must_stop:
@@ -120,12 +128,16 @@ class Follower(Tap):
             return self.busy_with(proceed)
         batch = self.busy_with(self._batch_of_backward)
         batch.passes += 1
+        if self._last_gradient is not None and self._last_gradient != self._first_gradient():
+            # They have been cleared, so the earlier passes, such as those of an attack, are no part of the next step.
+            self._engine.forget_losses()
         for loss in losses:
             self.busy_with(self._engine.before_backward, loss)
         result = self.busy_with(proceed)
-        if batch.passes >= _MOST_PASSES and not self._steps:
-            self.busy_with(self._end, False)
-        self.wait()
+        self._last_gradient = self._first_gradient()
+        if batch.passes >= _MOST_PASSES and not self._step_depth:
+            self.busy_with(self._end)
+        self.prepare()
         return result
 
     @override
@@ -152,10 +164,11 @@ class Follower(Tap):
         """An optimizer's hook. A step with a closure is checked each time that has run."""
         if not self.hears():
             return None
-        # A step that has raised never got to its second hook.
-        self._steps = self._steps + 1 if self._steps and loops.running_optimizer_steps() > 1 else 1
-        if self._steps > 1:
+        # A step that has raised never got to its second hook, so only the stack tells whether this one is inside it.
+        if self._step_depth and loops.running_optimizer_steps() > 1:
+            self._step_depth += 1
             return None
+        self._step_depth = 1
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": partial(self._checked_after, kwargs["closure"], optimizer)}
         if len(args) > 1 and callable(args[1]):
@@ -169,15 +182,16 @@ class Follower(Tap):
         return loss
 
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._steps and self.hears():
-            self._steps -= 1
-            if not self._steps:
+        if self._step_depth and self.hears():
+            self._step_depth -= 1
+            if not self._step_depth:
                 self._stepped(optimizer)
 
     def _check(self, optimizer: Optimizer) -> None:
         self._host.check_ranks()
+        self._last_gradient = None
         if self._batch is None:
-            self._begin(None, NO_INPUTS)
+            self._begin(None, ModuleInputs())
         self._engine.before_optimizer_step(optimizer)
 
     def _stepped(self, optimizer: Optimizer) -> None:
@@ -187,34 +201,42 @@ class Follower(Tap):
             is_repeat = optimizer in batch.stepped
             batch.stepped.append(optimizer)
         if batch is not None and (is_repeat or len(batch.stepped) == len(host.optimizers)):
-            self.busy_with(self._end, True)
+            self.busy_with(partial(self._end, meets=True))
         elif host.ranks.size > 1:
             self.busy_with(self._engine.meet_after_optimizer_step)
-        self.wait()
+        self.prepare()
+
+    def _first_gradient(self) -> tuple[int, ...]:
+        """Tells one state of the gradients from another, by the first that there is."""
+        with compat.unobserved():
+            grads = (each.grad for optimizer in self._host.optimizers for each in self._host.parameters_of(optimizer))
+            return next(((id(grad), compat.version(grad)) for grad in grads if grad is not None), ())
 
     def _batch_of_backward(self) -> _Batch:
         """Where no opening is seen, the backward passes themselves show the loop coming round."""
         batch = self._batch
-        if batch is not None and batch.opener is None and batch.interception is None and not self._steps:
+        if batch is not None and batch.opener is None and batch.interception is None and not self._step_depth:
             if not batch.passes:
                 batch.lines = _lines()
             elif batch.lines == _lines():
-                self._end(False)
+                self._end()
         if self._batch is None:
-            self._begin(None, NO_INPUTS)
+            self._begin(None, ModuleInputs())
         assert self._batch is not None
         return self._batch
 
     def _begin(self, opener: object, inputs: ModuleInputs) -> None:
         may_be_evaluation = isinstance(opener, nn.Module) and not opener.training
-        self._openings.listen(for_modules=may_be_evaluation)
-        self._batch = _Batch(opener, _lines(), None, may_be_evaluation)
+        self._openings.listen(
+            for_modules=may_be_evaluation or (isinstance(opener, nn.Module) and not inputs.can_run_again)
+        )
+        self._batch = _Batch(opener, _lines(), None, may_be_evaluation, inputs)
         if interceptors := self._engine.begin_step((inputs,)):
             self._batch.interception = stack = ExitStack()
             for context in (self._engine.eager_if_repaired(), without_full_collections(), standing(interceptors)):
                 stack.enter_context(context)
 
-    def _end(self, meets: bool) -> None:
+    def _end(self, meets: bool = False) -> None:
         self._stop_intercepting()
         self._batch = None
         self._engine.leave_step()

@@ -13,14 +13,14 @@ class Guarding:
         self.host, self._engine = host, Engine(host, options, host.state)
         self._engine.start()
         self.follower = Follower(host, self._engine)
-        self.follower.wait()
+        self.follower.prepare()
 
     def close(self, error: BaseException | None, completed: bool) -> None:
         self.follower.detach()
         self.host.check_ranks()
         try:
             if error is None:
-                self.follower.drop_unfinished()
+                self.follower.finish()
             else:
                 self._engine.on_error(error)
         finally:

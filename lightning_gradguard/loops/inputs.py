@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_gradguard import compat
+from lightning_gradguard.compat import loops
 from lightning_gradguard.engine.steps import PartOfBatch, Step
 from lightning_gradguard.nested import loss_of, named_tensors, tensors_in
 from lightning_gradguard.record import source
@@ -24,10 +26,17 @@ from lightning_gradguard.replay.runner import Run
 class ModuleInputs(PartOfBatch):
     """The arguments of the first module that a step calls, under the names that its `forward` has for them."""
 
-    def __init__(self, module: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._module, self._args, self._kwargs = module, args, kwargs
-        self._has_gradients = torch.is_grad_enabled()
+    def __init__(
+        self, module: nn.Module | None = None, args: tuple[Any, ...] = (), hook: FrameType | None = None
+    ) -> None:
+        """`hook` is the frame of the forward hook that was given `args`."""
+        self._module, self._args = module, args
+        self._kwargs = {} if hook is None else loops.keywords_of_module_call(hook)
+        self.can_run_again = module is not None and torch.is_grad_enabled()
         self._autocast = compat.autocast_dtypes()
+
+    def become(self, later: "ModuleInputs") -> None:
+        vars(self).update(vars(later))
 
     @override
     def entries(self, step: Step) -> list[tuple[str, Tensor]]:
@@ -43,7 +52,7 @@ class ModuleInputs(PartOfBatch):
 
     @override
     def rerun(self, step: Step, loss_scale: float) -> Callable[[Run], None] | None:
-        return partial(self._call_again, step, loss_scale) if self._module is not None and self._has_gradients else None
+        return partial(self._call_again, step, loss_scale) if self.can_run_again else None
 
     def _call_again(self, step: Step, loss_scale: float, run: Run) -> None:
         assert self._module is not None
@@ -69,8 +78,8 @@ def _loop_variables() -> Iterator[tuple[str, Any]]:
         nodes = (
             source.enclosing(source.Spot(frame.f_code, frame.f_lasti)) if is_user_file(frame.f_code.co_filename) else ()
         )
-        if loops := [node for node in nodes if isinstance(node, ast.For)]:
-            names = [node.id for node in ast.walk(loops[-1].target) if isinstance(node, ast.Name)]
+        if statements := [node for node in nodes if isinstance(node, ast.For)]:
+            names = [node.id for node in ast.walk(statements[-1].target) if isinstance(node, ast.Name)]
             yield from ((name, frame.f_locals.get(name)) for name in names)
-        if loops or frame in LOOP_FRAMES:
+        if statements or frame in LOOP_FRAMES:
             return

@@ -12,7 +12,6 @@ from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
 from lightning_gradguard import compat
-from lightning_gradguard.compat import loops
 from lightning_gradguard.loops.inputs import ModuleInputs
 from lightning_gradguard.nested import tensors_in
 from lightning_gradguard.record.intercept import Interceptor, Region, Routed, standing
@@ -20,7 +19,6 @@ from lightning_gradguard.record.spellings import spelling_of
 
 #: Is given the module or the function that is about to be called, and what is known of the batch.
 OnOpening = Callable[[object, ModuleInputs], None]
-NO_INPUTS = ModuleInputs(None, (), {})
 
 
 def is_training_call(module: nn.Module) -> bool:
@@ -69,7 +67,7 @@ class Openings:
         if torch.compiler.is_compiling():
             return
         if id(module) in self._modules and is_training_call(module) and self._hears():
-            self._on_opening(module, ModuleInputs(module, args, loops.keywords_of_module_call(sys._getframe())))
+            self._on_opening(module, ModuleInputs(module, args, sys._getframe()))
 
 
 class _Gate(Interceptor):
@@ -85,17 +83,17 @@ class _Gate(Interceptor):
         if self._is_listening():
             # An `autograd.Function` may call modules, and turns the gradients off for that.
             if type(func) is Routed and func.function is not None:
-                self._on_opening(func.function, NO_INPUTS)
+                self._on_opening(func.function, ModuleInputs())
             elif not self._parameters.isdisjoint(map(id, tensors_in((*args, *kwargs.values())))):
                 op = spelling_of(func, kwargs).op
                 if not (op.describes or op.configures or op.name == "grad"):
-                    self._on_opening(op, NO_INPUTS)
+                    self._on_opening(op, ModuleInputs())
         return func(*args, **kwargs)
 
     @override
     def expect_region(self) -> None:
         if self._is_listening():
-            self._on_opening(Region, NO_INPUTS)
+            self._on_opening(Region, ModuleInputs())
 
     @override
     def follows(self, region: Region) -> bool:

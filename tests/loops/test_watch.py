@@ -273,6 +273,28 @@ def test_the_loss_in_the_summary_is_that_of_a_whole_step(said):
     assert f"the loss was {first:.3g} in the first step" in said(coverage=True)[0]
 
 
+def test_backward_passes_whose_gradients_are_cleared_are_no_part_of_the_loss(said):
+    def attacked(model, optimizer, loader):
+        for x, target in loader:
+            for _ in range(2):
+                (100 + model(x.requires_grad_()).mean()).backward()
+            usual(model, optimizer, [(x, target)])
+
+    train(healthy, attacked, options={})
+    x, target = next(iter(data(batches=24)))
+    assert f"the loss was {F.mse_loss(Net()(x), target):.3g} in the first step" in said(coverage=True)[0]
+
+
+def test_a_nan_is_traced_on_the_steps_own_inputs_after_a_validation_in_training_mode():
+    def careless(model, optimizer, loader):
+        for batch in loader:
+            with torch.no_grad():
+                model(torch.ones(2, 4))
+            usual(model, optimizer, [batch])
+
+    assert causes(train(leaky_root, careless, data(zero_in=[10], batches=12), {})[1]) == ["masked_nonfinite"]
+
+
 def test_advice_is_in_the_terms_of_watch(said):
     train(rounded, options={})
     assert 'pass watch(..., on_dead="straight_through")' in said()[0]

@@ -38,7 +38,7 @@ def as_argument(call: str) -> Callable[[str, Any], str]:
 
 @dataclass(frozen=True)
 class Terms:
-    """How a host's users say things. The defaults are those of a plain loop."""
+    """How a host's users say things. The defaults are those of `diagnose`, and mostly suit a plain loop."""
 
     #: Spells one of the guard's options with its value.
     option: Callable[[str, Any], str] = field(default=as_argument("GradGuard({})"))
