@@ -1,7 +1,9 @@
 """The guard for Hugging Face's Trainer. Importing this module imports `transformers`."""
 
+import atexit
 import sys
 import traceback
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -116,6 +118,9 @@ class _Fit(Tap):
         self._engine.start()
         self._is_open, self._undo, trainer = True, ExitStack(), host.trainer
         self._undo.callback(Shadow(trainer, "training_step", self._training_step).remove)
+        self._trainer_state = trainer.state
+        atexit.register(closing := partial(_close_if_alive, weakref.ref(self)))
+        self._undo.callback(atexit.unregister, closing)
         saving = partial(self._with_state, trainer.state.save_to_json)
         self._undo.callback(Shadow(trainer.state, "save_to_json", saving).remove)
 
@@ -135,10 +140,14 @@ class _Fit(Tap):
             self._is_open = False
             self._undo.close()
             self._engine.close(completed)
-            self.host.trainer.state.stateful_callbacks[_STATE_KEY] = self._state.state_dict()
+            self._trainer_state.stateful_callbacks[_STATE_KEY] = self._state.state_dict()
 
     def _training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         host, engine = self.host, self._engine
+        if host.trainer.state is not self._trainer_state:
+            # An error outside a step has ended this fit unseen, and the callback has been taken out since.
+            self.close(completed=False)
+            return host.training_step(model, inputs, *args, **kwargs)
         with self._closed_on_error():
             with tapped(self):
                 loss = engine.run_step(partial(host.training_step, model, **kwargs), (inputs, *args))
@@ -150,7 +159,7 @@ class _Fit(Tap):
         return loss
 
     def _with_state(self, save: Any, *args: Any, **kwargs: Any) -> Any:
-        self.host.trainer.state.stateful_callbacks[_STATE_KEY] = self._state.state_dict()
+        self._trainer_state.stateful_callbacks[_STATE_KEY] = self._state.state_dict()
         return save(*args, **kwargs)
 
     @contextmanager
@@ -164,6 +173,11 @@ class _Fit(Tap):
             finally:
                 self.close(completed=False)
             raise
+
+
+def _close_if_alive(reference: "weakref.ref[_Fit]") -> None:
+    if (fit := reference()) is not None:
+        fit.close(completed=False)
 
 
 def _calling_trainer() -> Trainer:

@@ -101,6 +101,18 @@ def test_a_checkpoint_resumes_with_and_without_the_guard_whichever_wrote_it(call
     assert [(finding.epoch, finding.cause.op) for finding in guard.findings] == [(1, "round")]
 
 
+def test_after_an_error_outside_a_step_a_callback_that_is_removed_is_gone(callback, said):
+    trainer = trainer_of(Model(rounded), guard := callback(patience=9), eval_strategy="steps", eval_steps=2)
+    trainer.evaluate = lambda *args, **kwargs: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    del trainer.evaluate
+    trainer.remove_callback(guard)
+    trainer.train()
+    assert ("training_step" in vars(trainer), guard.findings) == (False, ())
+    assert "ended early; checked 2 optimizer steps" in said(coverage=True)[0]
+
+
 def test_a_pickle_has_the_options_and_the_findings(callback):
     trainer_of(Model(rounded), guard := callback(on_dead="stop")).train()
     twin = pickle.loads(pickle.dumps(guard))
