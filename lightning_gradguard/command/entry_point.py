@@ -7,6 +7,7 @@ from typing_extensions import override
 
 from lightning_gradguard.callbacks.guard import GradGuard
 from lightning_gradguard.callbacks.lightning_host import LightningHost
+from lightning_gradguard.command.fits import carry_on
 from lightning_gradguard.command.settings import as_flags, settings
 
 
@@ -29,6 +30,7 @@ class GuardOfScript(GradGuard):
 
     @override
     def _host_of(self, trainer: Any, model: Any) -> LightningHost:
+        carry_on(self._state)
         host, given = super()._host_of(trainer, model), settings()
         host.terms, host.log_dir = replace(host.terms, option=as_flags), given.log_dir if given else None
         return host

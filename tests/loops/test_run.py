@@ -90,11 +90,20 @@ def test_a_worker_process_is_watched(method):
 
 
 @pytest.mark.slow
-def test_ranks_under_torchrun_speak_once():
-    body = "import torch.distributed as d; d.init_process_group('gloo')\n"
-    _, err = run(
-        body + "train(wrap=torch.nn.parallel.DistributedDataParallel); d.destroy_process_group()", launcher=torchrun(2)
-    )
+def test_ranks_under_torchrun_speak_once_and_one_may_train_something_of_its_own():
+    body = """import torch.distributed as d
+d.init_process_group("gloo")
+def cut(x):
+    if d.get_rank() == 0:
+        probe = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(probe.parameters(), 0.1)
+        probe(torch.ones(1)).sum().backward()
+        optimizer.step()
+    return x.sign()
+train(cut=cut, wrap=torch.nn.parallel.DistributedDataParallel)
+d.destroy_process_group()
+"""
+    _, err = run(body, launcher=torchrun(2))
     assert (found(), err.count("checked 8 optimizer steps"), err.count("cause:")) == ([("sign", None)], 1, 1)
 
 
@@ -105,6 +114,13 @@ def test_a_trainer_gets_the_callback_and_its_checkpoint_does_not(package, option
     out, err = run(LIGHTNING.format(package) + body)
     assert (found(), err.count("cause:"), "(epoch 0, step 3" in err) == ([("round", None)], 1, True)
     assert "callbacks: {}" in out
+
+
+@pytest.mark.slow
+def test_the_page_of_several_fits_has_the_warnings_of_all():
+    run(LIGHTNING.format("lightning") + "fit(); fit(max_steps=2); train(cut=abs)")
+    summary = json.loads(Path("gradguard_logs/gradguard_summary.json").read_text())
+    assert (summary["warnings"], summary["checked_steps"]) == (1, 12 + 2 + 8)
 
 
 @pytest.mark.slow

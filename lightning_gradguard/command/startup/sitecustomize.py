@@ -14,6 +14,7 @@ import sys
 from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_SETTINGS: dict[str, Any] = json.loads(os.environ.get("GRADGUARD_RUN", "{}"))
 
 
 class _AfterOptimizerImport:
@@ -47,7 +48,7 @@ def _reporting(initialize: Any) -> Any:
 @functools.cache
 def _watcher() -> Any:
     try:
-        return importlib.import_module("lightning_gradguard.command.unedited").ScriptWatcher()
+        return importlib.import_module("lightning_gradguard.command.unedited").ScriptWatcher(_SETTINGS)
     except ImportError as error:
         print(
             f"gradguard run: nothing is checked in {sys.executable}, which cannot load the guard: {error}",
@@ -56,10 +57,10 @@ def _watcher() -> Any:
         return None
 
 
-def _say_if_nothing_was_watched(settings: dict[str, Any]) -> None:
-    if os.getpid() == settings["pid"] and not os.path.exists(settings["summary"]):
+def _say_if_nothing_was_watched() -> None:
+    if os.getpid() == _SETTINGS["pid"] and not os.path.exists(_SETTINGS["summary"]):
         why = "the script took no training step, or has a guard of its own"
-        print(f"gradguard run: nothing was written to {settings['log_dir']}: {why}", file=sys.stderr)
+        print(f"gradguard run: nothing was written to {_SETTINGS['log_dir']}: {why}", file=sys.stderr)
 
 
 def _run_the_one_that_this_hides() -> None:
@@ -70,7 +71,7 @@ def _run_the_one_that_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
-    if "GRADGUARD_RUN" in os.environ:
+    if _SETTINGS:
         sys.meta_path.insert(0, _AfterOptimizerImport())
-        atexit.register(_say_if_nothing_was_watched, json.loads(os.environ["GRADGUARD_RUN"]))
+        atexit.register(_say_if_nothing_was_watched)
     _run_the_one_that_this_hides()
