@@ -74,9 +74,10 @@ class ScriptWatcher:
             return
         if not (new := self._unwatched()) or not self._is_wanted():
             self._stop_waiting()
-        elif not set(map(id, module.parameters())).isdisjoint(map(id, parameters_of(new))):
-            if self._begin(new) and self._running is not None:
-                self._running.follower.at_opening(module, ModuleInputs(module, args, sys._getframe()))
+            return
+        is_trained = not set(map(id, module.parameters())).isdisjoint(map(id, parameters_of(new)))
+        if is_trained and self._begin(new) and self._running is not None:
+            self._running.follower.at_opening(module, ModuleInputs(module, args, sys._getframe()))
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         watched = self._running.host.optimizers if self._running else []

@@ -54,6 +54,12 @@ def is_a(item: Any, name: str) -> bool:
     return any(kind.__name__ == name for kind in type(item).__mro__)
 
 
+def is_metric(item: Any) -> bool:
+    """Whether it is one of torchmetrics, which is slow to import, and imports transformers."""
+    package = sys.modules.get("torchmetrics")
+    return package is not None and isinstance(item, package.Metric)
+
+
 def instances_of(kind: type[_T]) -> list[_T]:
     """All that are alive. It walks the heap, which takes some hundredths of a second."""
     return [item for item in gc.get_objects() if issubclass(type(item), kind)]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from lightning_gradguard import compat
+from lightning_gradguard.compat.interpreter import is_metric
 from lightning_gradguard.record.places import is_users
 from lightning_gradguard.replay.snapshot import TORCHS_OWN, Copy, Snapshot, attributes_of
 from lightning_gradguard.verdicts import elements, widened
@@ -44,7 +44,7 @@ class StepBackup:
         self._buffer_places = [place for place in places if _is_plain(place[-1])]
         self._buffers.save([buffer for *_, buffer in self._buffer_places])
         # A metric keeps its NaN, like any other logged value.
-        own = Snapshot([vars(module) for module in modules if not isinstance(module, Metric)], _FEW_ITEMS)
+        own = Snapshot([vars(module) for module in modules if not is_metric(module)], _FEW_ITEMS)
         held = [attributes_of(item) for item in own.others if not callable(item) and is_users(type(item))]
         self._snapshots = [own, Snapshot(filter(None, held), _FEW_ITEMS)]
         self._known_edited.update({id(tensor): tensor for tensor in self._probed.changed()})

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torchmetrics import Metric
 
+from lightning_gradguard.compat.interpreter import is_metric
 from lightning_gradguard.replay.snapshot import Snapshot, TooLargeError, attributes_of
 
 # A configuration is a few objects deep. What goes deeper cannot be seen to stay the same.
@@ -29,7 +29,7 @@ class PythonState:
         self._snapshots: list[Snapshot] = []
         self._arrays: list[tuple[Any, int]] = []
         try:
-            self._is_opaque = not self._follow([each for each in model.modules() if not isinstance(each, Metric)])
+            self._is_opaque = not self._follow([each for each in model.modules() if not is_metric(each)])
         except (TooLargeError, BufferError, ValueError):  # An array that is not contiguous has no checksum.
             self._is_opaque = True
 

@@ -21,6 +21,7 @@ from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.loops.taps import Proceed, Tap, tapped
 from lightning_gradguard.pickling.processes import LastModel
+from lightning_gradguard.replay.runner import do_nothing
 from lightning_gradguard.report.console import say
 from lightning_gradguard.stored import damage_reported
 from lightning_gradguard.transformers.host import TrainerHost, refusal
@@ -63,8 +64,10 @@ class GradGuardCallback(TrainerCallback):
             self._begin(Options(**own["options"]), GuardState.from_state_dict(own["state"]))
 
     def setup(self, *args: Any, **kwargs: Any) -> None:
-        """Only Lightning calls this, as its first hook."""
+        """Only Lightning calls this. It needs the two names below to get here, and to pass the error on."""
         raise TypeError("GradGuardCallback is for Hugging Face's Trainer. Give Lightning's a `GradGuard()` instead")
+
+    on_exception, state_key = do_nothing, "GradGuardCallback"
 
     def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
         """Only Fabric calls this."""

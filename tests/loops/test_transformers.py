@@ -32,9 +32,7 @@ def trainer_of(model, *callbacks, loader=None, **options):
 
 
 def test_importing_the_package_does_not_import_transformers():
-    # torchmetrics imports it wherever it is installed.
-    code = "import sys; sys.modules['transformers'] = None; import lightning_gradguard as g; g.watch, g.GradGuard()"
-    assert python("-c", code)[0] == ""
+    assert python("-c", "import sys, lightning_gradguard; print('transformers' in sys.modules)")[0] == "False\n"
 
 
 def test_with_evaluation_in_between_a_cut_is_named_in_the_trainers_terms(callback, said):
