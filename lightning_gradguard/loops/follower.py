@@ -218,7 +218,7 @@ class Follower(Tap):
         if batch is not None and batch.opener is None and batch.interception is None and not self._step_depth:
             if not batch.passes:
                 batch.lines = _lines()
-            elif batch.lines == _lines():
+            elif batch.lines == _lines() and not batch.stepped:
                 self._end()
         if self._batch is None:
             self._begin(None, ModuleInputs())

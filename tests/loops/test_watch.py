@@ -229,6 +229,25 @@ def test_two_models_take_turns(middle, critic_steps):
     assert [finding.parameters for finding in guard.findings] == expected
 
 
+def test_of_two_cuts_the_one_before_the_parameters_own_loss_is_blamed():
+    maker, critic = Net(), nn.Linear(1, 1)
+    making, judging = (torch.optim.Adam(each.parameters()) for each in (maker, critic))
+    # It keeps the first step from being recorded, as any earlier use of the compiler does.
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    with watch([maker, critic], [making, judging]) as guard:
+        for noise, _ in data():
+            fake = maker(noise)
+            for optimizer in (judging, making):
+                optimizer.zero_grad()
+                if optimizer is judging:
+                    loss = critic(fake.detach()).square().mean()
+                else:
+                    loss = (critic(fake.detach()) - 1).square().mean()
+                loss.backward()
+                optimizer.step()
+    assert ["- 1" in finding.cause.stack[-1].source for finding in warnings_in(guard)] == [True]
+
+
 def test_a_missing_zero_grad_is_named_at_the_step():
     def forgetful(model, optimizer, loader):
         for x, target in loader:

@@ -226,6 +226,9 @@ def _explained(
 ) -> Iterator[Draft]:
     """`dead` holds the verdict on each parameter that has no gradient."""
     faults, idle = explain_dead(record, dead, known)
+    # A GAN cuts its generator off from the critic's loss on purpose. The cut to blame is that from its own loss.
+    if faults and (own := _since_last_step(record, batch)) and (explained := explain_dead(own, dead, known))[0]:
+        faults, idle = explained
     if (raising := _raising(record)) and not any(fault.stops_backward for fault in faults):
         # The error costs every parameter its gradient, whatever other paths it has.
         faults, idle = explain_dead(record, dead, known, raising)[0], {}
@@ -242,6 +245,12 @@ def _explained(
             notes[idle[name], dead[name]].append(name)
     for (why, _), names in notes.items():
         yield _note(names, dead, why)
+
+
+def _since_last_step(record: Record, batch: Batch) -> Record | None:
+    """The record with only the losses after the last step of another optimizer, if that leaves some out."""
+    earlier = max((count for count, _ in batch.optimizer_steps if count < len(record.losses)), default=0)
+    return replace(record, losses=record.losses[earlier:]) if earlier else None
 
 
 def _in_this_run(draft: Draft, view: View) -> Draft:
