@@ -27,7 +27,7 @@ _STEPS_AFTER_FAULT = 25
 _NOT_REPRODUCED = "a replay of the step did not reproduce it"
 _NEEDS_OTHER_RANKS = "one rank cannot replay the step exactly, since that needs the values of the others"
 _EARLIER_BATCH = "the step's earlier batches were not kept; the next steps are recorded in case it comes again"
-_IN_PART = "this is from a second call of the model on the same inputs, with the mean of its outputs as the loss"
+_IN_PART = "this is from a second call of the model on the same inputs, with the mean of its first output as the loss"
 _HELPFUL = {"masked_nonfinite": ("on_nonfinite", "safe_backward"), "nonfinite_input": ("on_nonfinite", "skip")}
 # A healthy scale hovers within a few halvings of the highest that has worked.
 _SUSPICIOUS_FALL = 16
@@ -213,8 +213,8 @@ class NonFiniteGradients(Check[State]):
                 drafts += _explained(record, batch, names)
             elif (part := view.replayed_in_part(batch, scale, heals)) is not None:
                 spoilt = part.with_verdict(NONFINITE, gradients.names)
-                # Otherwise the stand-in has used something that the real loss does not.
-                if set(spoilt) <= set(gradients.with_verdict(NONFINITE)):
+                # Otherwise it has found something else than what the real step met.
+                if set(spoilt) <= set(gradients.with_verdict(NONFINITE)) and _explains_loss(part.record, batch):
                     drafts += (replace(draft, detail=_IN_PART) for draft in _explained(part.record, batch, spoilt))
         drafts = [draft for draft in drafts if view.reportable(draft.parameters)]
         if no_replay is not None:
@@ -235,6 +235,10 @@ def _explained(record: Record, batch: Batch, names: list[str]) -> Iterator[Draft
     if names and not faults:
         why = "no recorded operation made it, so it came from a gradient hook or from outside the step"
         yield _unexplained(names, record.failure or why, batch)
+
+
+def _explains_loss(record: Record, batch: Batch) -> bool:
+    return all(loss.isfinite().all() for loss in batch.losses) or any(loss.nonfinite for loss in record.losses)
 
 
 def _without_record(view: View, names: list[str], why: str) -> Draft:

@@ -42,9 +42,11 @@ class NonFiniteLoss(Check[NoState]):
         if not math.isfinite(gradients.loss) and self._is_due():
             batch = next((each for each in view.batches() if not all(x.isfinite().all() for x in each.losses)), batch)
             drafts = _traced(view, batch, is_certain=True)
-            if not view.can.reruns:
-                self._steps_to_record = 0 if any(draft.finding.cause for draft in drafts) else _STEPS_RECORDED
-            return drafts
+            if view.can.reruns or any(draft.finding.cause for draft in drafts):
+                return drafts
+            self._steps_to_record = _STEPS_RECORDED
+            is_known = any(each.symptom == "nonfinite_loss" for each in view.open_warnings())
+            return [] if is_known else drafts
         # A step that finds its loss to be NaN often returns a new zero that requires grad.
         is_constant = not gradients.all_live and any(loss.requires_grad and loss.is_leaf for loss in batch.losses)
         record = batch.record() if is_constant and batch.wants_record else None

@@ -68,8 +68,9 @@ class ModuleInputs(PartOfBatch):
 
 def _mean_output(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     output = module(*args, **kwargs)
-    outputs = tensors_in(output) if (loss := loss_of(output)) is None else [loss]
-    return torch.stack([each.float().mean() for each in outputs if each.requires_grad]).sum()
+    # Any output after the prediction may be one that the real loss does not use.
+    loss = loss_of(output)
+    return next(each for each in tensors_in(output if loss is None else loss) if each.requires_grad).float().mean()
 
 
 def _loop_variables() -> Iterator[tuple[str, Any]]:

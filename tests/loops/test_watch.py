@@ -185,6 +185,12 @@ def test_a_nan_in_the_targets_is_named_by_the_loops_variable():
     assert finding.cause.evidence.startswith("`target` held NaN or inf, in row 2")
 
 
+def test_a_nan_in_the_targets_is_not_blamed_on_a_line_of_the_model():
+    batches = list(data(zero_in=[10], batches=12))
+    batches[10][1][2] = torch.nan
+    assert causes(train(leaky_root, loader=batches, options={})[1]) == ["nonfinite_input"]
+
+
 def test_a_nan_from_the_loss_says_what_gives_its_line_and_that_works():
     model, batches = Net(), list(data(batches=12))
     batches[10][1][2] = 0.0
