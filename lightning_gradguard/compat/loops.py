@@ -29,6 +29,10 @@ def running_batch_samplers() -> list[Any]:
     return [each._index_sampler for each in interpreter.instances_of(dataloader._BaseDataLoaderIter)]
 
 
+def has_hooks(optimizer: Any) -> bool:
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
 def unscales_by_itself(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
 

@@ -1,18 +1,18 @@
 """Finds the model and the optimizers inside what the user has given, and inside the wrappers of libraries."""
 
 from collections.abc import Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightning_gradguard.compat import loops
 from lightning_gradguard.compat.interpreter import is_a
 
 #: For the answer of `flat_library`.
 NOT_FOLLOWED = "GradGuard: nothing is checked, since the guard follows {} only under Lightning's Trainer"
-# Those of Fabric and accelerate, of SAM, and of Lookahead.
-_INNER_OPTIMIZERS = ("optimizer", "base_optimizer", "_base_optimizer")
 
 
 def inner_model(model: nn.Module) -> nn.Module:
@@ -24,11 +24,21 @@ def inner_model(model: nn.Module) -> nn.Module:
 
 
 def inner_optimizer(optimizer: Any) -> Any:
-    """The optimizer that takes the step, and whose hooks run."""
-    for name in _INNER_OPTIMIZERS:
-        if isinstance(inner := getattr(optimizer, name, None), Optimizer) and inner is not optimizer:
+    """The one that takes the step and runs the hooks, inside a wrapper such as Fabric's, SAM or Lookahead."""
+    groups = getattr(optimizer, "param_groups", None)
+    for inner in getattr(optimizer, "__dict__", {}).values():
+        # One that holds only some of the parameters is a part, such as a rank's shard, and no stand-in for the whole.
+        if (
+            isinstance(inner, Optimizer)
+            and inner is not optimizer
+            and _ids(groups or inner.param_groups) == _ids(inner.param_groups)
+        ):
             return inner_optimizer(inner)
     return optimizer
+
+
+def _ids(groups: Sequence[Mapping[str, Any]]) -> set[int]:
+    return {id(parameter) for group in groups for parameter in group["params"]}
 
 
 def as_one_model(given: Any) -> nn.Module:
@@ -48,6 +58,8 @@ def as_optimizers(given: Any) -> list[Optimizer]:
     optimizers = list(dict.fromkeys(map(inner_optimizer, parts)))
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise TypeError(f"`optimizers` must be a torch.optim.Optimizer, or a list or dict of them, got {given!r:.80}")
+    for each in filterfalse(loops.has_hooks, optimizers):
+        raise TypeError(f"{type(each).__name__} has not called `Optimizer.__init__`; give the optimizers that it steps")
     return optimizers
 
 

@@ -367,6 +367,19 @@ def test_a_subclass_that_calls_the_step_of_its_base_counts_once(said):
     assert "checked 24 optimizer steps" in said(coverage=True)[0]
 
 
+def test_a_wrapper_is_followed_by_the_optimizer_inside_it():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, parameters, lr):
+            self.inside = torch.optim.SGD(parameters, lr)
+            self.param_groups, self.step, self.zero_grad = (
+                self.inside.param_groups,
+                self.inside.step,
+                self.inside.zero_grad,
+            )
+
+    assert causes(train(rounded, options={}, optimizer=Wrapper)[1]) == ["discretization"]
+
+
 def test_lbfgs_is_unchanged():
     model, guard = train(rounded, with_closure, data(batches=5), {}, optimizer=torch.optim.LBFGS)
     assert_same(model, train(rounded, with_closure, data(batches=5), optimizer=torch.optim.LBFGS)[0])
