@@ -30,7 +30,11 @@ from lightning_gradguard.loops.wrappers import NOT_FOLLOWED, flat_library, inner
 from lightning_gradguard.replay.shield import is_replaying
 from lightning_gradguard.report.console import say
 
-_TERMS = Terms(option=as_flags, optimizers="the script's optimizers")
+_TERMS = Terms(
+    option=as_flags,
+    optimizers="the script's optimizers",
+    no_step_seen="no optimizer stepped after the guard had found it",
+)
 # A script that makes an optimizer for each step would pay for a search of the heap in each.
 _MOST_LOOPS = 50
 _TOO_MANY = f"GradGuard: the script has begun {_MOST_LOOPS} loops with new optimizers, and no later one is checked"

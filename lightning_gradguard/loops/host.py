@@ -21,7 +21,7 @@ from lightning_gradguard.replay.rng import disturbed_by_rewinding
 from lightning_gradguard.report.console import say
 
 # Wrapping the model has just brought the ranks together. One that is later than this is taken to have no guard.
-_SECONDS_APART = 20.0
+_SECONDS_APART = 10.0
 
 
 class ModuleHost(Host):

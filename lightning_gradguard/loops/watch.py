@@ -27,7 +27,7 @@ _TERMS = Terms(
     option=as_argument("watch(..., {})"),
     optimizers="the optimizers that `watch` was given",
     where_optimizers_are_made="that `watch` is given",
-    no_step_seen="none of the optimizers that `watch` was given has stepped inside its block, on its thread",
+    no_step_seen="no optimizer of `watch` has stepped in its block, on its thread and outside a backward pass",
 )
 
 

@@ -93,9 +93,9 @@ def test_a_worker_process_is_watched(method):
 def test_ranks_under_torchrun_speak_once_and_one_may_train_something_of_its_own():
     body = """import torch.distributed as d
 d.init_process_group("gloo")
+probe = torch.nn.Linear(1, 1)
 def cut(x):
     if d.get_rank() == 0:
-        probe = torch.nn.Linear(1, 1)
         optimizer = torch.optim.SGD(probe.parameters(), 0.1)
         probe(torch.ones(1)).sum().backward()
         optimizer.step()

@@ -111,6 +111,13 @@ def test_after_an_error_outside_a_step_a_callback_that_is_removed_is_gone(callba
     assert "ended early; checked 2 optimizer steps" in said(coverage=True)[0]
 
 
+def test_a_frozen_model_whose_inputs_require_grad_is_reported(callback):
+    model = Model().requires_grad_(False)
+    model.first.register_forward_hook(lambda module, args, output: output.requires_grad_())
+    trainer_of(model, guard := callback()).train()
+    assert [finding.cause.kind for finding in guard.findings] == ["frozen"]
+
+
 def test_a_pickle_has_the_options_and_the_findings(callback):
     trainer_of(Model(rounded), guard := callback(on_dead="stop")).train()
     twin = pickle.loads(pickle.dumps(guard))

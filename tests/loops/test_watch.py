@@ -274,6 +274,27 @@ def test_a_loop_that_never_steps_is_told_so(said):
     assert any("no gradient was checked" in message for message in said())
 
 
+def test_a_loop_without_a_backward_pass_is_told_so():
+    def forward_only(model, optimizer, loader):
+        for x, target in loader:
+            F.mse_loss(model(x), target)
+            optimizer.step()
+
+    assert [finding.fix for finding in train(healthy, forward_only, options={})[1].findings] == [
+        "call `backward()` on the loss"
+    ]
+
+
+def test_backward_passes_before_the_training_are_no_stall():
+    def estimating_first(model, optimizer, loader):
+        for x, target in loader:
+            model.zero_grad()
+            F.mse_loss(model(x), target).backward()
+        usual(model, optimizer, loader)
+
+    assert train(healthy, estimating_first, data(batches=40), {})[1].findings == ()
+
+
 def test_an_empty_block_and_one_whose_loop_is_on_another_thread_say_that_nothing_was_checked(said):
     def elsewhere(*args):
         (thread := threading.Thread(target=usual, args=args)).start()

@@ -70,6 +70,9 @@ class DeadGradients(Check[Streaks]):
         has_loss = gradients.all_live or view.can.manual_optimization or view.has_loss()
         if not (gradients.steps and has_loss):
             return
+        if not gradients.names and view.step() == view.patience and not view.requiring_grad():
+            # The loss has a gradient all the same where the inputs require one, as under a reentrant checkpoint.
+            yield nothing_trains.all_frozen(view)
         streaks, parameters, now = self.state, view.parameters(), view.step() + 1
         dead = {name: each for name, each in gradients.with_verdict(MISSING, ZERO).items() if name in parameters}
         if back := streaks.end(name for name in gradients.trained() if name not in dead):

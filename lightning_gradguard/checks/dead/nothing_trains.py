@@ -11,6 +11,11 @@ _HEADLINE = "has no gradient", "have no gradient"
 def instead_of(drafts: list[Draft], view: View, record: Record) -> list[Draft]:
     """One warning in the place of notes that say of every trainable parameter that it is unused."""
     names = list(view.requiring_grad())
+    # Lightning's users step without a backward pass to advance `global_step`. A plain loop has no such reason.
+    has_graph = any(value.tracked for call in record.calls for value in call.outputs)
+    if has_graph and not (record.losses or record.edited or view.can.reruns or view.has_worked()):
+        cause = cause_without_line("unused", "the optimizer steps, and no backward pass has come before that")
+        return [Draft.warning("missing", names, headline=_HEADLINE).caused_by(cause, "call `backward()` on the loss")]
     unused = {name for each in drafts if each.finding.cause and not each.is_warning for name in each.parameters}
     # A step that has nothing to do returns a constant, and one without gradients may update the weights itself.
     is_computed = any(loss.tracked and loss.inputs and not loss.zero for loss in record.losses)

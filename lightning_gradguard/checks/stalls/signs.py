@@ -152,12 +152,15 @@ class Signs:
             history.discards |= gradient is None or (earlier is not None and earlier() is not gradient)
             if gradient is not None:
                 self._held_gradient[own.key] = weakref.ref(gradient)
-        limit = _RARE_STEPS if history.discards or any(each.steps for each in view.optimizers()) else _RARE_BATCHES
+        # A plain loop may first make backward passes for their own sake, as for a Fisher matrix or for pruning.
+        has_stepped = any(each.steps for each in view.optimizers())
+        is_suspicious = history.discards and (has_stepped or view.can.reruns)
+        limit = _RARE_STEPS if is_suspicious or has_stepped else _RARE_BATCHES
         is_overdue = view.step() >= limit and (history.discards or view.position().epoch >= _RARE_EPOCHS)
         name = f"optimizer {own.key} ({optimizers.name_of(own.optimizer)})"
         evidence = f"the backward pass computes a gradient, and {name} has never stepped"
         fix = "call its `step()` after the backward pass"
-        waits = not (is_overdue or (history.discards and history.has_own_loss))
+        waits = not (is_overdue or (is_suspicious and history.has_own_loss))
         return Stall("never_stepped", live, evidence, fix, waits_for_the_end=waits, is_of_optimizer=True)
 
     def _of_stepping_optimizer(self, view: View, own: OptimizerView) -> Iterator[Stall]:
@@ -201,7 +204,7 @@ def _zero_rate(view: View, own: OptimizerView, has_run: bool) -> tuple[str, str]
     if scheduler.interval is not None:
         fix += f": {view.terms.count_schedule.format(scheduler.interval)}"
     elif not has_run:
-        fix = "call the scheduler's `step()` yourself after each optimizer step"
+        fix = "see that the scheduler's `step()` is called after each optimizer step, and that its schedule leaves 0"
     return f"{evidence}, as its {scheduler.name} has set it", fix
 
 
