@@ -235,6 +235,7 @@ def test_two_models_take_turns(middle, critic_steps):
     assert [finding.parameters for finding in guard.findings] == expected
 
 
+@pytest.mark.slow
 def test_of_two_cuts_the_one_before_the_parameters_own_loss_is_blamed():
     maker, critic = Net(), nn.Linear(1, 1)
     making, judging = (torch.optim.Adam(each.parameters()) for each in (maker, critic))
@@ -361,7 +362,7 @@ def test_stop_leaves_the_block_past_any_handler_of_errors():
 
 def test_an_error_in_a_recorded_step_is_passed_on_and_a_nan_behind_it_is_named(said):
     def refusing(h, x):
-        return torch.distributions.Normal(h.log(), 1.0).rsample()
+        return torch.distributions.Normal(h.log(), 1.0, validate_args=True).rsample()
 
     with pytest.raises(ValueError, match="Expected parameter loc"):
         train(refusing, options={})
