@@ -39,6 +39,7 @@ def test_the_public_names():
         "straight_through",
         "surrogate_gradients",
         "safe_backward",
+        "watch",
     }
     assert all(getattr(lightning_gradguard, name).__doc__ for name in lightning_gradguard.__all__)
 
