@@ -43,7 +43,7 @@ def for_dead_units(op: Op, optimizer: Optimizer | None) -> str:
     if optimizer is None or not (own := rates(optimizer)):
         return f"normalise what goes into the layer before `{op}`, or initialise that layer where `{op}` has a slope"
     return (
-        f"the updates of {name_of(optimizer)} have pushed its input there, so lower the learning rate from "
+        f"if the updates of {name_of(optimizer)} have pushed its input there, lower the learning rate from "
         f"{max(own):.3g}, to {max(own) / 10:.3g} for a start, or normalise what goes into the layer before `{op}`"
     )
 
