@@ -1,11 +1,9 @@
 """The time of a healthy step with each kind of gradient check, as a ratio to a bare step.
 
-Two fits differ by more than the guard costs, so the first table times the checks inside one fit: every hook of the
-callback, Lightning's dispatch of it, and the guard's wrapper around `training_step`. The second compares whole fits.
+Two fits differ by more than the guard costs, so the callbacks are timed inside one fit: every hook, Lightning's call
+of it, and the guard's wrapper around `training_step`. `detect_anomaly` has no hook, and is compared between fits.
 
-    python benchmarks/overhead.py [--all] [MODEL...]
-
-It times the guard and the floor in a few minutes. `--all` adds the other checks, and takes about a quarter of an hour.
+    python benchmarks/overhead.py [MODEL...]
 """
 
 import sys
@@ -18,7 +16,7 @@ import torch
 from lightning.pytorch.utilities import grad_norm
 from models import MODELS, fit
 
-from lightning_gradguard import GradGuard, GradientMonitor
+from lightning_gradguard import GradGuard
 
 HOOKS = (
     "on_train_batch_start",
@@ -44,18 +42,8 @@ class GradNorm(L.Callback):
         grad_norm(pl_module, 2)
 
 
-class HandLoop(L.Callback):
-    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
-        [bool(p.grad.isfinite().all()) and bool(p.grad.any()) for p in pl_module.parameters()]
-
-
-CHECKS = {
-    "floor": lambda: [Floor()],
-    "grad_norm": lambda: [GradNorm()],
-    "hand loop": lambda: [HandLoop()],
-    "GradGuard": lambda: [GradGuard()],
-    "with monitor": lambda: [GradGuard(), GradientMonitor()],
-}
+#: Each callback, and how much shorter its fit may be. Only the guard has rare work, which a short fit would miss.
+CHECKS = {"floor": (Floor, 4), "grad_norm": (GradNorm, 4), "GradGuard": (GradGuard, 1)}
 
 
 class Stopwatch:
@@ -104,28 +92,19 @@ def timed(name, callbacks, shorter=1, **options):
     return watch.medians()
 
 
-def main(names, is_all):
-    checks = CHECKS if is_all else {check: CHECKS[check] for check in ("floor", "GradGuard")}
-    inside, whole = {}, {}
-    for name in names:
-        rounds = []
-        for _ in range(ROUNDS):
-            times = {"bare": timed(name, [])} | {check: timed(name, make()) for check, make in checks.items()}
-            rounds.append(
-                times | ({"detect_anomaly": timed(name, [], shorter=4, detect_anomaly=True)} if is_all else {})
-            )
-        inside[name] = {
-            check: median((r[check][1] - r["bare"][0]) / (r[check][1] - r[check][0]) for r in rounds)
-            for check in checks
-        }
-        whole[name] = {check: median(r[check][1] / r["bare"][1] for r in rounds) for check in list(rounds[0])[1:]}
-        whole[name]["bare step, ms"] = 1000 * median(r["bare"][1] for r in rounds)
-    for title, table in (("Hooks timed inside one fit", inside), ("Whole fits", whole)):
-        columns = list(table[names[0]])
-        print(f"\n{title}\n\n| Model | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
-        for name, row in table.items():
-            print(f"| {name} | {' | '.join(f'{value:.3f}' for value in row.values())} |")
+def ratios(name):
+    """Those of one round, and the milliseconds of a bare step."""
+    empty, bare = timed(name, [], shorter=4)
+    row = {"bare step, ms": 1000 * bare}
+    for check, (make, shorter) in CHECKS.items():
+        overhead, step = timed(name, [make()], shorter)
+        row[check] = (step - empty) / (step - overhead)
+    return row | {"detect_anomaly": timed(name, [], shorter=16, detect_anomaly=True)[1] / bare}
 
 
 if __name__ == "__main__":
-    main([name for name in sys.argv[1:] if name != "--all"] or list(MODELS), "--all" in sys.argv)
+    for index, name in enumerate(sys.argv[1:] or MODELS):
+        rounds = [ratios(name) for _ in range(ROUNDS)]
+        if not index:
+            print(f"| Model | {' | '.join(rounds[0])} |\n|{'---|' * (len(rounds[0]) + 1)}")
+        print(f"| {name} | {' | '.join(f'{median(each[key] for each in rounds):.3f}' for key in rounds[0])} |")

@@ -6,6 +6,7 @@ The two ranks are forked, so this needs Linux.
 """
 
 import multiprocessing
+from contextlib import nullcontext
 from statistics import median
 from time import process_time
 
@@ -15,7 +16,7 @@ from models import MODELS, fit, mlp, transformer
 from overhead import ROUNDS, Stopwatch
 from torch import nn
 
-from lightning_gradguard import GradGuard, GradientMonitor
+from lightning_gradguard import GradGuard, GradientMonitor, watch
 
 
 class StraightThrough(nn.Module):
@@ -48,14 +49,14 @@ SETUPS = {
 
 
 def overhead_and_step(make, callbacks, options):
-    watch, results = Stopwatch(), multiprocessing.get_context("fork").SimpleQueue()
+    stopwatch, results = Stopwatch(), multiprocessing.get_context("fork").SimpleQueue()
 
     class Report(L.Callback):
         def on_train_end(self, trainer, pl_module):
             if trainer.is_global_zero:
-                results.put(watch.medians())
+                results.put(stopwatch.medians())
 
-    fit(make(), MODELS["mlp"][1], 1000, [watch.before, *callbacks, watch.after, Report()], **options)
+    fit(make(), MODELS["mlp"][1], 1000, [stopwatch.before, *callbacks, stopwatch.after, Report()], **options)
     return results.get()
 
 
@@ -73,10 +74,32 @@ def fit_ratio(make, shape, steps):
     return median(seconds([GradGuard()]) / seconds([]) for _ in range(3 * ROUNDS))
 
 
+def loop_ratio(name, steps):
+    """Stretches of a plain loop with `watch` and without take turns. Each counts by its median step."""
+    make, shape, _ = MODELS[name]
+    net, x, target = make(), torch.randn(shape), torch.randn(shape)
+    optimizer = torch.optim.AdamW(net.parameters(), lr=1e-4)
+    guard = watch(net, optimizer)
+
+    def seconds(context):
+        with context:
+            times = []
+            for _ in range(steps):
+                start = process_time()
+                optimizer.zero_grad()
+                nn.functional.mse_loss(net(x), target).backward()
+                optimizer.step()
+                times.append(process_time() - start)
+        return median(times)
+
+    return median(seconds(guard) / seconds(nullcontext()) for _ in range(3 * ROUNDS))
+
+
 if __name__ == "__main__":
     print("| A healthy MLP step with | Ratio |\n|---|---|")
     for name, setup in SETUPS.items():
         print(f"| {name} | {median(step_ratio(*setup) for _ in range(ROUNDS)):.2f} |")
+    print(f"| a plain loop under `watch` | {loop_ratio('mlp', 100):.2f} |")
     print("\n| A whole fit | Steps | No cut | A straight-through line | An idle layer |\n|---|---|---|---|---|")
     small = (lambda: transformer(32, 2)), (4, 16, 32)
     for name, make, shape, steps in (

@@ -3,7 +3,6 @@
 python benchmarks/tracing.py
 """
 
-import tracemalloc
 from statistics import median
 from time import perf_counter
 
@@ -29,11 +28,7 @@ def scaling(operations: int) -> str:
     start = perf_counter()
     [finding] = diagnose(layer, step)
     seconds = perf_counter() - start
-    tracemalloc.start()
-    diagnose(layer, step)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return f"{operations:,} operations: {seconds:.1f} s, {peak / 2**20:.0f} MiB of Python objects, {finding.certainty}"
+    return f"{operations:,} operations: {seconds:.1f} s, {finding.certainty}"
 
 
 class StepTimes(L.Callback):
@@ -71,7 +66,7 @@ class Alternating(L.Callback):
 def repair_cost() -> str:
     net, times, guard = transformer(), StepTimes(), GradGuard(on_dead="straight_through")
     net.insert(2, Snap())
-    fit(net, MODELS["transformer"][1], 210, [Alternating(guard), times, guard])
+    fit(net, MODELS["transformer"][1], 70, [Alternating(guard), times, guard])
     ratio = median(
         repaired / by_hand for repaired, by_hand in zip(times.seconds[10::2], times.seconds[11::2], strict=True)
     )
@@ -81,5 +76,5 @@ def repair_cost() -> str:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     scaling(100)
-    for line in (scaling(10_000), scaling(100_000), repair_cost()):
+    for line in (scaling(1_000), scaling(10_000), repair_cost()):
         print(line)
