@@ -52,7 +52,7 @@ def _uncompiled(mode: _BlockMode, func: Any, args: tuple[Any, ...], kwargs: dict
 
 
 def _warn(limit: str) -> None:
-    warnings.warn(f"{limit}; write the plain form there, as docs/patches.md shows", stacklevel=2)
+    warnings.warn(f"{limit}; write the plain form there, as docs/reference.md#patches shows", stacklevel=2)
 
 
 class _Surrogates(_BlockMode):
