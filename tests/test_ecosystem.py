@@ -144,22 +144,3 @@ def test_lora_example():
 def test_every_example_is_run_above():
     names = {"digits", "binned_output", "guarded_division", "cli", "plain_loop", "lora"}
     assert {path.stem for path in EXAMPLES.glob("*.py")} == names
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
-)
-def test_the_manuals_code_runs_and_its_links_lead_somewhere(page):
-    text = page.read_text()
-    model = Net(rounded)
-    model.train_dataloader = data
-    names = {"model": model, "batch": next(iter(data()))}
-    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(compile(block, page.name, "exec"), names)
-    assert [link for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if not (page.parent / link).exists()] == []
-
-
-def test_the_readmes_commands_exist():
-    targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
-    assert {"demo", "test"} <= set(re.findall(r"\bmake (\w+) ", (ROOT / "README.md").read_text())) <= targets

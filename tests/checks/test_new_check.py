@@ -1,4 +1,4 @@
-"""The check that `docs/architecture.md` shows, and what the engine does for any check."""
+"""The check that `CONTRIBUTING.md` shows, and what the engine does for any check."""
 
 import dataclasses
 import re
@@ -29,7 +29,7 @@ class Inflated(Net):
 
 @pytest.fixture
 def documented(monkeypatch, tmp_path):
-    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
     (tmp_path / "growing_weights.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(checks, "CHECKS", [*checks.CHECKS, __import__("growing_weights").GrowingWeights])
