@@ -91,6 +91,8 @@ class Planner:
 
     def may_look_soon(self) -> bool:
         """Whether the present step or the next may get a look."""
+        if self.clock.step + 1 < self.idle_until:
+            return False
         is_due = self.clock.step + 1 >= self.clock.next_record or bool(self.wanted & (Need.RECORD | Need.GLANCE))
         return is_due or self.is_first_step
 
