@@ -6,6 +6,7 @@ Each fit runs in a forked process, so this needs Linux.
 """
 
 import ctypes
+import logging
 import multiprocessing
 from pathlib import Path
 from statistics import median
@@ -66,6 +67,7 @@ def in_a_fresh_process(shape: str, fault: str | None) -> tuple[int, list[float]]
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
     # Freed tensors then go back to the system at once, so that resident memory follows the live ones.
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**17)
     for fault in ("dead", "NaN"):
