@@ -6,7 +6,7 @@ backward pass, the loop comes round to the line at which it began.
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,6 +30,7 @@ from lightning_gradguard.loops.wrappers import inner_optimizer
 from lightning_gradguard.record.graph_release import without_full_collections
 from lightning_gradguard.record.intercept import standing
 from lightning_gradguard.record.places import is_ours
+from lightning_gradguard.verdicts import ZERO, read
 
 # A batch whose first line never comes again, such as a trial run before the loop, ends after this many backward passes.
 _MOST_PASSES = 64
@@ -128,8 +129,8 @@ class Follower(Tap):
             return self.busy_with(proceed)
         batch = self.busy_with(self._batch_of_backward)
         batch.passes += 1
-        if self._last_gradient is not None and self._last_gradient != self._first_gradient():
-            # They have been cleared, so the earlier passes, such as those of an attack, are no part of the next step.
+        if self._were_cleared():
+            # The earlier passes, such as those of an attack, are then no part of the next step.
             self._engine.forget_losses()
         for loss in losses:
             self.busy_with(self._engine.before_backward, loss)
@@ -206,11 +207,21 @@ class Follower(Tap):
             self.busy_with(self._engine.meet_after_optimizer_step)
         self.prepare()
 
+    def _gradients(self) -> Iterator[Tensor]:
+        grads = (each.grad for optimizer in self._host.optimizers for each in self._host.parameters_of(optimizer))
+        return (grad for grad in grads if grad is not None)
+
     def _first_gradient(self) -> tuple[int, ...]:
-        """Tells one state of the gradients from another, by the first that there is."""
+        """Tells one state of the gradients from another, without reading a value."""
         with compat.unobserved():
-            grads = (each.grad for optimizer in self._host.optimizers for each in self._host.parameters_of(optimizer))
-            return next(((id(grad), compat.version(grad)) for grad in grads if grad is not None), ())
+            return next(((id(grad), compat.version(grad)) for grad in self._gradients()), ())
+
+    def _were_cleared(self) -> bool:
+        if self._last_gradient is None or self._last_gradient == self._first_gradient():
+            return False
+        # They may only have been clipped.
+        with compat.unobserved():
+            return all(verdict == ZERO for verdict in read(list(self._gradients())).verdicts)
 
     def _batch_of_backward(self) -> _Batch:
         """Where no opening is seen, the backward passes themselves show the loop coming round."""

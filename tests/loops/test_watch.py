@@ -46,8 +46,8 @@ def usual(model, optimizer, loader):
 def accumulating(model, optimizer, loader):
     for index, (x, target) in enumerate(loader):
         (F.mse_loss(model(x), target) / 3).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         if index % 3 == 2:
-            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             optimizer.step()
             model.zero_grad()
 
