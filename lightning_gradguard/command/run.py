@@ -24,9 +24,12 @@ def run(script: list[str], is_module: bool, log_dir: str, options: dict[str, Any
         raise FileNotFoundError(f"there is no script {script[0]!r}; give the path of a Python file, without `python`")
     # The script may change its directory.
     log_dir = log_dir if "://" in log_dir else os.path.abspath(log_dir)
-    earlier_runs.set_aside(log_dir)
-    # A launcher may start the command once for each rank, and only a local folder can be looked at without fsspec.
-    pid = os.getpid() if earlier_runs.is_first_process() and "://" not in log_dir else None
+    # A launcher may start the command once for each rank.
+    is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "NODE_RANK", "SLURM_PROCID"))
+    if is_first:
+        earlier_runs.set_aside(log_dir)
+    # Only a local folder can be looked at without fsspec.
+    pid = os.getpid() if is_first and "://" not in log_dir else None
     settings = Settings(log_dir, options, pid, f"{log_dir}/{jsonl.SUMMARY_NAME}")
     paths = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     environment = os.environ | settings.as_environment() | {"PYTHONPATH": paths}

@@ -1,6 +1,5 @@
 """For the hosts whose users give every run the same folder: keeps an old run's files from passing for the new one's."""
 
-import os
 from contextlib import suppress
 from itertools import count, filterfalse
 
@@ -15,20 +14,13 @@ FOLDER_NAME = "gradguard_earlier"
 _FILES = (jsonl.FILE_NAME, jsonl.SUMMARY_NAME, page.FILE_NAME, patches.FILE_NAME, bad_step_file.FILE_NAME)
 
 
-def is_first_process() -> bool:
-    """Of a job, which may not have made its process group yet."""
-    if has_process_group():
-        return dist.get_rank() == 0
-    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "NODE_RANK", "SLURM_PROCID"))
-
-
 def set_aside(log_dir: str) -> None:
     """Move them to a folder below. If `log_dir` cannot be written, the run's first file says so."""
     with suppress(OSError, ValueError, ImportError):
         filesystem, path = located(log_dir)
         path = path.rstrip("/")
         earlier = [name for name in _FILES if filesystem.isfile(f"{path}/{name}")]
-        if earlier and is_first_process():
+        if earlier and not (has_process_group() and dist.get_rank()):
             below = next(filterfalse(filesystem.exists, (f"{path}/{FOLDER_NAME}/{number}" for number in count(1))))
             filesystem.makedirs(below)
             for name in earlier:
