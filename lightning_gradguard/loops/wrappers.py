@@ -25,16 +25,12 @@ def inner_model(model: nn.Module) -> nn.Module:
 
 def inner_optimizer(optimizer: Any) -> Any:
     """The one that takes the step and runs the hooks, inside a wrapper such as Fabric's, SAM or Lookahead."""
-    groups = getattr(optimizer, "param_groups", None)
-    for inner in getattr(optimizer, "__dict__", {}).values():
+    attributes = getattr(optimizer, "__dict__", {}).values()
+    inside = list(dict.fromkeys(each for each in attributes if isinstance(each, Optimizer) and each is not optimizer))
+    if groups := getattr(optimizer, "param_groups", None):
         # One that holds only some of the parameters is a part, such as a rank's shard, and no stand-in for the whole.
-        if (
-            isinstance(inner, Optimizer)
-            and inner is not optimizer
-            and _ids(groups or inner.param_groups) == _ids(inner.param_groups)
-        ):
-            return inner_optimizer(inner)
-    return optimizer
+        inside = [each for each in inside if _ids(each.param_groups) == _ids(groups)]
+    return inner_optimizer(inside[0]) if len(inside) == 1 else optimizer
 
 
 def _ids(groups: Sequence[Mapping[str, Any]]) -> set[int]:

@@ -286,6 +286,20 @@ def test_a_loop_without_a_backward_pass_is_told_so():
     ]
 
 
+def test_an_optimizer_that_needs_no_gradient_gets_no_warning():
+    class Random(torch.optim.SGD):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data.add_(0.01 * torch.randn_like(weight))
+
+    def searching(model, optimizer, loader):
+        for x, target in loader:
+            F.mse_loss(model(x), target)
+            optimizer.step()
+
+    assert causes(train(healthy, searching, options={}, optimizer=Random)[1]) == []
+
+
 def test_backward_passes_before_the_training_are_no_stall():
     def estimating_first(model, optimizer, loader):
         for x, target in loader:

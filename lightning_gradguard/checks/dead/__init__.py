@@ -156,7 +156,7 @@ class DeadGradients(Check[Streaks]):
             known = view.circumstances(dead)
             known = _excusing(step.record, known) if len(dead) < len(trained) else known
             drafts = list(_explained(step.record, view.batch(), dead, known, is_only_step=True))
-            yield from nothing_trains.instead_of(drafts, view, step.record)
+            yield from nothing_trains.instead_of(drafts, view, step.record, known.excused)
 
     def _record(self, view: View) -> Need:
         need = Need.RECORD | Need.FOR_SYMPTOM
@@ -200,7 +200,7 @@ class DeadGradients(Check[Streaks]):
             if (why := record.failure) is None:
                 drafts = list(_explained(record, batch, dead, known if is_crash else _excusing(record, known)))
                 drafts = [_in_this_run(draft, view) for draft in drafts]
-                return drafts if is_crash else nothing_trains.instead_of(drafts, view, record), False
+                return drafts if is_crash else nothing_trains.instead_of(drafts, view, record, known.excused), False
         except Exception as error:
             why = tracing_failed(error)
         return [_note(dead, dead, Idle(why, is_unexamined=True))], False

@@ -1,5 +1,7 @@
 """A loss that reaches no trainable parameter at all. Each of them may be idle, but not all together."""
 
+from collections.abc import Container
+
 from lightning_gradguard.checks.base.results import Draft
 from lightning_gradguard.checks.base.view import View
 from lightning_gradguard.findings import cause_without_line
@@ -8,12 +10,13 @@ from lightning_gradguard.record.graph import Record, ancestors
 _HEADLINE = "has no gradient", "have no gradient"
 
 
-def instead_of(drafts: list[Draft], view: View, record: Record) -> list[Draft]:
+def instead_of(drafts: list[Draft], view: View, record: Record, excused: Container[str]) -> list[Draft]:
     """One warning in the place of notes that say of every trainable parameter that it is unused."""
     names = list(view.requiring_grad())
     # Lightning's users step without a backward pass to advance `global_step`. A plain loop has no such reason.
     has_graph = any(value.tracked for call in record.calls for value in call.outputs)
-    if has_graph and not (record.losses or record.edited or view.can.reruns or view.has_worked()):
+    may_be_moving = bool(record.edited) or any(name in excused for name in names)
+    if has_graph and not (record.losses or may_be_moving or view.can.reruns or view.has_worked()):
         cause = cause_without_line("unused", "the optimizer steps, and no backward pass has come before that")
         return [Draft.warning("missing", names, headline=_HEADLINE).caused_by(cause, "call `backward()` on the loss")]
     unused = {name for each in drafts if each.finding.cause and not each.is_warning for name in each.parameters}
