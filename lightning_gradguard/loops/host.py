@@ -20,12 +20,12 @@ from lightning_gradguard.loops.wrappers import inner_model
 from lightning_gradguard.replay.rng import disturbed_by_rewinding
 from lightning_gradguard.report.console import say
 
-# Wrapping the model has just brought the ranks together. One that is later than this is taken to have no guard.
-_SECONDS_APART = 10.0
-
 
 class ModuleHost(Host):
     """What `watch` and Hugging Face's Trainer have in common. Where there are several ranks, each must make one."""
+
+    #: How long the ranks wait for each other at the start. One may still be loading its data.
+    _seconds_apart = 120.0
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], log_dir: str | None) -> None:
         self.model, self._optimizers, self._log_dir = model, optimizers, log_dir
@@ -37,10 +37,10 @@ class ModuleHost(Host):
         self._rank = dist.get_rank() if has_process_group() else 0
         if is_shared(model, self._replicas):
             ranks = GroupRanks(_device_of(model))
-            if ranks.all_reach("start", _SECONDS_APART):
+            if ranks.all_reach("start", self._seconds_apart):
                 self.ranks = ranks
             else:
-                say(f"GradGuard: not every rank has a guard, so rank {self._rank} checks and acts by itself")
+                say(f"GradGuard: not every rank began to watch in time, so rank {self._rank} checks and acts alone")
         self.can = Capabilities(
             sharded=is_sharded,
             sharded_gradients=is_sharded,
@@ -123,6 +123,12 @@ class LoopHost(ModuleHost):
     def _steps_so_far(self) -> int:
         """Those of the optimizer that has taken the most."""
         return max(self.state.clock.steps_of.values(), default=0)
+
+
+class BlockHost(LoopHost):
+    """The loop in a `with` block, which the user may have put on one rank only."""
+
+    _seconds_apart = 10.0
 
 
 def replicas_in(model: nn.Module) -> list[DistributedDataParallel]:

@@ -18,7 +18,7 @@ from lightning_gradguard.engine.state import GuardState
 from lightning_gradguard.findings import Finding
 from lightning_gradguard.loops.follower import Stopped
 from lightning_gradguard.loops.guarding import Guarding
-from lightning_gradguard.loops.host import LoopHost
+from lightning_gradguard.loops.host import BlockHost
 from lightning_gradguard.loops.wrappers import NOT_FOLLOWED, as_one_model, as_optimizers, flat_library
 from lightning_gradguard.record.places import LOOP_FRAMES
 from lightning_gradguard.report.console import say
@@ -107,7 +107,7 @@ class Watch:
             if library := flat_library(list(self._model.modules())):
                 say(NOT_FOLLOWED.format(library))
             else:
-                host = LoopHost(self._model, self._optimizers, self._log_dir, _TERMS, self._state)
+                host = BlockHost(self._model, self._optimizers, self._log_dir, _TERMS, self._state)
                 self._running = Guarding(host, self._options)
             self._entered = stack.pop_all()
         return self
