@@ -74,7 +74,7 @@ def worded(draft: PlannedDraft, everyone: Sequence[str], terms: Terms, position:
         lines.append(
             f"     if this is intended, pass {terms.option('ignore', globs_for(finding.parameters, everyone))}"
         )
-    lines.append(f"manual: docs/kinds.md#{cause.kind if cause else 'unexplained'}")
+    lines.append(f"manual: docs/kinds.md#{cause.kind if cause else 'unexplained'} in the guard's repository")
     if finding.patch is not None:
         lines += _patch_lines(changed_lines(finding.patch), command, is_repaired)
         lines += _BLOCK_COSTS if any(edit.block for edit in draft.edits) else []
