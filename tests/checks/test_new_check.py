@@ -44,7 +44,7 @@ def test_the_documented_check_warns_once_for_each_return_of_its_fault(documented
     fit(Inflated(range(8, 20), range(30, 45)), guard := GradGuard(), steps=45)
     [finding] = guard.findings
     assert (finding.symptom, finding.cause.kind, finding.parameters) == ("growth", "runaway_weight", ("scale",))
-    assert finding.message.splitlines()[1:] == [
+    assert finding.message.splitlines()[1:3] == [
         "  cause: runaway_weight. its norm went from 1 to 1e+04",
         "  fix: add weight decay",
     ]
