@@ -229,6 +229,19 @@ def test_rounding_noise_under_a_layer_norm_of_one_feature_is_a_dead_gradient():
     assert "only rounding noise" in finding.message
 
 
+def test_rounding_noise_that_is_exactly_zero_in_every_other_step_is_found_too():
+    model, gradients = normalised(1), Each(lambda _, model: bool(model.first.weight.grad.any()))
+
+    def in_even_steps_only(module, args, output):
+        output.register_hook(lambda grad: grad * (1 - model.global_step % 2))
+
+    model.first.register_forward_hook(in_even_steps_only)
+    fit(model, guard := GradGuard(), gradients, steps=12)
+    if not any(gradients.seen):
+        pytest.skip("this torch leaves no rounding noise")
+    assert [finding.cause.op for finding in warnings_in(guard)] == ["layer_norm"]
+
+
 @pytest.mark.parametrize("make", [lambda: normalised(8), lambda: Net(norm=True)], ids=["wide", "bias before BatchNorm"])
 def test_other_normalisations_are_quiet(make):
     guard = GradGuard()

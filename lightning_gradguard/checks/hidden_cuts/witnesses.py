@@ -6,7 +6,7 @@ from functools import reduce
 from operator import or_
 
 from lightning_gradguard.checks.hidden_cuts.quantized import replacements
-from lightning_gradguard.explain.blocks import Judge
+from lightning_gradguard.explain.blocks import Judge, leaves_noise
 from lightning_gradguard.explain.cuts import cuts_on
 from lightning_gradguard.explain.dead import Circumstances, explain_dead, faults_on_paths
 from lightning_gradguard.explain.fault import Fault, Hidden
@@ -109,7 +109,9 @@ def _cut_from_the_batch(flow: Flow, terms: dict[Term, int], known: Circumstances
     stuck = flow.names(~reduce(or_, (flow.open(term.value) for term in reading), 0))
     penalised = reduce(or_, (flow.open(term.value) for term in penalties), 0)
     with_gradient = flow.record.with_gradient().intersection(stuck)
-    if not reading or not with_gradient:
+    # Rounding noise may be exactly zero in some steps, and too seldom in a row for a streak.
+    may_be_noise = with_gradient.union(filter(known.was_live, stuck)) if leaves_noise(flow.record) else with_gradient
+    if not reading or not may_be_noise:
         return
     faults, _ = explain_dead(flow.record, stuck, known, [term.value for term in reading])
     for fault in faults:
@@ -117,9 +119,9 @@ def _cut_from_the_batch(flow: Flow, terms: dict[Term, int], known: Circumstances
         cut_off = [term for term in reading if flow.sources(term.value) & bits & terms[term]]
         if not cut_off:
             continue
-        if bits & penalised:
+        if with_gradient and bits & penalised:
             yield _hidden(flow, fault, cut_off, penalties)
-        elif with_gradient.intersection(fault.parameters) and fault.leaves_noise:
+        elif may_be_noise.intersection(fault.parameters) and fault.leaves_noise:
             yield replace(fault, hidden=Hidden(is_noise=True))
 
 
