@@ -281,7 +281,7 @@ def test_a_loop_without_a_backward_pass_is_told_so():
             F.mse_loss(model(x), target)
             optimizer.step()
 
-    assert [finding.fix for finding in train(healthy, forward_only, options={})[1].findings] == [
+    assert [finding.fix for finding in warnings_in(train(healthy, forward_only, data(batches=40), {})[1])] == [
         "call `backward()` on the loss"
     ]
 
@@ -297,7 +297,7 @@ def test_an_optimizer_that_needs_no_gradient_gets_no_warning():
             F.mse_loss(model(x), target)
             optimizer.step()
 
-    assert causes(train(healthy, searching, options={}, optimizer=Random)[1]) == []
+    assert causes(train(healthy, searching, data(batches=40), {}, optimizer=Random)[1]) == []
 
 
 def test_backward_passes_before_the_training_are_no_stall():

@@ -8,6 +8,8 @@ from lightning_gradguard.findings import cause_without_line
 from lightning_gradguard.record.graph import Record, ancestors
 
 _HEADLINE = "has no gradient", "have no gradient"
+# A loop may leave out the backward pass of batches that have nothing to teach, and a run may begin with some.
+_SKIPPED_STEPS = 32
 
 
 def instead_of(drafts: list[Draft], view: View, record: Record, excused: Container[str]) -> list[Draft]:
@@ -16,7 +18,11 @@ def instead_of(drafts: list[Draft], view: View, record: Record, excused: Contain
     # Lightning's users step without a backward pass to advance `global_step`. A plain loop has no such reason.
     has_graph = any(value.tracked for call in record.calls for value in call.outputs)
     may_be_moving = bool(record.edited) or any(name in excused for name in names)
-    if has_graph and not (record.losses or may_be_moving or view.can.reruns or view.has_worked()):
+    if (
+        view.step() >= _SKIPPED_STEPS
+        and has_graph
+        and not (record.losses or may_be_moving or view.can.reruns or view.has_worked())
+    ):
         cause = cause_without_line("unused", "the optimizer steps, and no backward pass has come before that")
         return [Draft.warning("missing", names, headline=_HEADLINE).caused_by(cause, "call `backward()` on the loss")]
     unused = {name for each in drafts if each.finding.cause and not each.is_warning for name in each.parameters}
