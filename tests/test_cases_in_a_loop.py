@@ -37,6 +37,8 @@ class Watching(L.Callback):
 def in_plain_loop(case, options=None):
     """The model and the guard. A case that needs more of a Trainer than this loop has is watched in one."""
     L.seed_everything(0, verbose=False)
+    # After any use of the compiler, `watch` does not record a first step.
+    torch.compiler.reset()
     model, loader = case.build(False) if case.SYMPTOM else case.build()
     asked, source = dict(getattr(case, "TRAINER", {})), Path(case.__file__).read_text()
     batches, clip = asked.pop("accumulate_grad_batches", 1), asked.pop("gradient_clip_val", None)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from patching import needs_columns
 from processes import ROOT, environment
 from training import Net, data, rounded
@@ -83,6 +84,8 @@ def test_the_readme_shows_the_tutorials_warning():
 
 @pytest.mark.slow
 def test_each_example_of_a_kind_gets_the_warning_that_is_shown(said, caplog):
+    # After any use of the compiler, `watch` does not record a first step.
+    torch.compiler.reset()
     names = {}
     for language, text in blocks_of(KINDS):
         if language == "text":
