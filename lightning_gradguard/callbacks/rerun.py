@@ -36,11 +36,10 @@ class TrainingStepRerun:
                 self._backward(run, loss, self._how.loss_scale / self._trainer.accumulate_grad_batches)
 
     def _rewind(self, run: Run) -> None:
-        """Give the module the attributes that it had before the real step."""
-        attributes, shield = vars(self._model), run.shield
-        for name, item in self._step.attributes.items():
-            shield.undo.set_item(attributes, name, item)
-        shield.undo.set_item(attributes, internals.TOGGLED, {})
+        """Give the module the attributes that it had before the real step, and no toggled optimizer."""
+        shield = run.shield
+        self._step.rewind_attributes(run)
+        shield.undo.set_item(vars(self._model), internals.TOGGLED, {})
         for parameter, required in self._toggled.items():
             shield.stand_ins.of(parameter).requires_grad_(required)
         if self._how.for_use:

@@ -91,6 +91,11 @@ class Step(Inputs):
         batches = [item[0] for item in given.taken] if isinstance(given, Tee) else [given]
         return [entry for batch in batches for entry in named_tensors(batch, "batch")]
 
+    def rewind_attributes(self, run: Run) -> None:
+        """Give the model of a re-run the attributes that it had before the real step."""
+        for name, item in self.attributes.items():
+            run.shield.undo.set_item(vars(run.shield.model), name, item)
+
     def end(self) -> None:
         if self.look is not None:
             self.look.close()

@@ -56,8 +56,7 @@ class ModuleInputs(PartOfBatch):
 
     def _call_again(self, step: Step, loss_scale: float, run: Run) -> None:
         assert self._module is not None
-        for name, item in step.attributes.items():
-            run.shield.undo.set_item(vars(run.shield.model), name, item)
+        step.rewind_attributes(run)
         run.label(self.entries(step))
         with ExitStack() as stack:
             for kind in self._autocast.keys() | compat.autocast_dtypes().keys():

@@ -106,8 +106,7 @@ class TrainerHost(ModuleHost):
         undo.add(partial(vars(self.trainer).update, dict(vars(self.trainer))))
         undo.set_item(vars(accelerator), "backward", backward)
         undo.set_item(vars(self.trainer), "log", do_nothing)
-        for name, item in step.attributes.items():
-            undo.set_item(vars(self.model), name, item)
+        step.rewind_attributes(run)
         if how.for_use:
             run.shield.stand_ins.copy_gradient_hooks()
         inputs = shallow_copy(step.args[0])
