@@ -70,6 +70,7 @@ class Follower(Tap):
         #: What `_first_gradient` gave after the last backward pass, until an optimizer steps.
         self._last_gradient: tuple[int, ...] | None = None
         self._openings = Openings(host.model, self.hears, self.at_opening)
+        self._check_outside_compiler = compiler.never_compiled(partial(self.busy_with, self._check))
         self._installed = stack = ExitStack()
         stack.enter_context(tapped(self))
         stack.callback(self._openings.close)
@@ -179,7 +180,7 @@ class Follower(Tap):
 
     def _checked_after(self, closure: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         loss = closure(*args, **kwargs)
-        compiler.never_compiled(self.busy_with)(self._check, optimizer)
+        self._check_outside_compiler(optimizer)
         return loss
 
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
