@@ -15,14 +15,7 @@ _SKIPPED_STEPS = 32
 def instead_of(drafts: list[Draft], view: View, record: Record, excused: Container[str]) -> list[Draft]:
     """One warning in the place of notes that say of every trainable parameter that it is unused."""
     names = list(view.requiring_grad())
-    # Lightning's users step without a backward pass to advance `global_step`. A plain loop has no such reason.
-    has_graph = any(value.tracked for call in record.calls for value in call.outputs)
-    may_be_moving = bool(record.edited) or any(name in excused for name in names)
-    if (
-        view.step() >= _SKIPPED_STEPS
-        and has_graph
-        and not (record.losses or may_be_moving or view.can.reruns or view.has_worked())
-    ):
+    if _lacks_backward(view, record) and not any(name in excused for name in names):
         cause = cause_without_line("unused", "the optimizer steps, and no backward pass has come before that")
         return [Draft.warning("missing", names, headline=_HEADLINE).caused_by(cause, "call `backward()` on the loss")]
     unused = {name for each in drafts if each.finding.cause and not each.is_warning for name in each.parameters}
@@ -45,6 +38,13 @@ def all_frozen(view: View) -> Draft:
     fix = "call `requires_grad_(True)` on what should learn, or load an adapter as trainable"
     draft = Draft.warning("missing", view.parameters(), headline=_HEADLINE)
     return draft.caused_by(cause_without_line("frozen", evidence), fix)
+
+
+def _lacks_backward(view: View, record: Record) -> bool:
+    """Lightning's users step without a backward pass to advance `global_step`. A plain loop has no such reason."""
+    if record.losses or record.edited or view.can.reruns or view.step() < _SKIPPED_STEPS or view.has_worked():
+        return False
+    return any(value.tracked for call in record.calls for value in call.outputs)
 
 
 def _trains_something_else(view: View, record: Record) -> bool:
